@@ -1,0 +1,30 @@
+"""The errors that a user can cause."""
+
+import operator
+from typing import Any
+
+
+class Error(Exception):
+    """Base of every error that a user can cause. Its message is one line."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.splitlines()))
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a value that can't be used."""
+
+
+class FileError(Error):
+    """A file is missing, damaged, in the way, or does not match its companions."""
+
+
+class LayerError(Error):
+    """A network has a layer that can't run on the patch, or whose work patches can't share."""
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    """Return `value` as an int, or say why argument `name` can't take it."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
+        raise ArgumentError(f"{name}={value!r} must be a whole number of at least {minimum}")
+    return operator.index(value)

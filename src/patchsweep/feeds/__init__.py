@@ -1,0 +1,1 @@
+"""One ordering and prefetching core, and the feeds built on it."""

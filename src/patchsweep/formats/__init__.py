@@ -1,0 +1,1 @@
+"""Images and labels: files to arrays and back."""

@@ -1,0 +1,96 @@
+"""Regions and tiles. Regions are half-open and count from 0."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from patchsweep.errors import ArgumentError, whole_number
+
+Shape = tuple[int, ...]
+
+
+def per_axis(name: str, value: Any, rank: int) -> Shape:
+    """Turn argument `name`, one size or a size for each axis, into a tuple."""
+    sizes = tuple(value) if np.ndim(value) else (value,) * rank
+    if len(sizes) != rank:
+        raise ArgumentError(f"{name}={value!r} has {len(sizes)} sizes, but the image has {rank} spatial axes")
+    return tuple(whole_number(name, size) for size in sizes)
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
+
+
+def plus(first: Sequence[int], second: Sequence[int]) -> Shape:
+    return tuple(a + b for a, b in zip(first, second, strict=True))
+
+
+def minus(first: Sequence[int], second: Sequence[int]) -> Shape:
+    return tuple(a - b for a, b in zip(first, second, strict=True))
+
+
+def times(first: Sequence[int], second: Sequence[int]) -> Shape:
+    return tuple(a * b for a, b in zip(first, second, strict=True))
+
+
+def show_shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+@dataclass(frozen=True)
+class Region:
+    """The box of pixels from `start` up to, but not including, `stop`. Mixing ranks raises ValueError."""
+
+    start: Shape
+    stop: Shape
+
+    @classmethod
+    def of(cls, shape: Sequence[int], at: Sequence[int] | None = None) -> Self:
+        start = (0,) * len(shape) if at is None else tuple(at)
+        return cls(start, plus(start, shape))
+
+    @property
+    def shape(self) -> Shape:
+        return minus(self.stop, self.start)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def index(self) -> tuple[Any, ...]:
+        """Selects the region from the trailing axes of an array."""
+        return (..., *map(slice, self.start, self.stop))
+
+    def relative_to(self, origin: Sequence[int]) -> "Region":
+        return Region.of(self.shape, minus(self.start, origin))
+
+    def intersect(self, other: "Region") -> "Region":
+        start = tuple(map(max, zip(self.start, other.start, strict=True)))
+        return Region(start, tuple(map(max, start, map(min, self.stop, other.stop))))
+
+    def hull(self, other: "Region") -> "Region":
+        """The smallest region that holds both."""
+        start = tuple(map(min, zip(self.start, other.start, strict=True)))
+        return Region(start, tuple(map(max, self.stop, other.stop)))
+
+    def grow(self, before: Sequence[int], after: Sequence[int]) -> "Region":
+        return Region(minus(self.start, before), plus(self.stop, after))
+
+    def under_patches(self, patch: Shape) -> "Region":
+        """Every pixel that the patches of this region's pixels hold. With patch 4, pixel 10 holds [8, 12)."""
+        return self.grow([size // 2 for size in patch], [(size - 1) // 2 for size in patch])
+
+    def tiles(self, tile: Shape) -> Iterator["Region"]:
+        """Cover the region once, row by row. The last tile on an axis may be short."""
+        starts = (range(*axis) for axis in zip(self.start, self.stop, tile, strict=True))
+        for start in itertools.product(*starts):
+            yield Region.of(tile, start).intersect(self)

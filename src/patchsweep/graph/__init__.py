@@ -1,0 +1,1 @@
+"""A network as a small table of layers: capture, dense rewrite and folding."""

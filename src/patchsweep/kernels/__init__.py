@@ -1,0 +1,1 @@
+"""Numba loops: convolution, pooling and batch assembly. No validation and no files."""

@@ -1,0 +1,83 @@
+"""The matrix product that does a convolution's arithmetic, and the layout of its weights."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from patchsweep.kernels.codelet import codelet
+from patchsweep.kernels.vector import LANES, REGISTERS, VECTOR_BYTES, Emitter, Int, Variable
+
+# A block of ROWS x _WIDEST sums fills three quarters of the registers.
+ROWS = REGISTERS // 4
+_WIDEST = 3
+
+
+def panels(vectors: int) -> Iterator[slice]:
+    """The output channels that each panel of weights holds. Four vectors go as 2 + 2: one alone stalls on loads."""
+    done = 0
+    while left := vectors - done:
+        width = 2 if left == 4 else min(left, _WIDEST)
+        yield slice(done * LANES, (done + width) * LANES)
+        done += width
+
+
+def pack(matrix: np.ndarray, packed: np.ndarray) -> None:
+    """Lay (..., depth, outputs) weights out in zeroed (..., depth * padded outputs), panel after panel."""
+    *batch, depth, _ = matrix.shape
+    for panel in panels(packed.shape[-1] // depth // LANES):
+        columns = matrix[..., panel]
+        target = packed[..., panel.start * depth : panel.stop * depth].reshape(*batch, depth, -1)
+        target[..., : columns.shape[-1]] = columns
+
+
+@codelet
+def product(
+    emit: Emitter,
+    source: Int,
+    rows: Int,
+    row_count: Int,
+    terms: Int,
+    depth: Int,
+    weights: Int,
+    vectors: Int,
+    target: Int,
+    target_pitch: Int,
+) -> None:
+    """target[r] = sum over k of source[rows[r] + terms[k]] * weights[k], for `row_count` rounded up to ROWS.
+
+    `rows` and `terms` are tables of byte offsets, so the same routine is a direct convolution and a plain product.
+    """
+    panel, done = Variable(weights), Variable(emit.integer(0))
+    groups = (row_count + (ROWS - 1)) // ROWS
+
+    def multiply_panel(width: int) -> None:
+        # Fetching the next panel is spread over all of this one's work, so that weights stream from memory unseen.
+        ahead = Variable(panel.value + depth * (width * VECTOR_BYTES))
+        stride = (groups + (_WIDEST * VECTOR_BYTES - 1)) // groups
+        with emit.loop(row_count, ROWS) as first:
+            starts = [source + rows.entry(first + row) for row in range(ROWS)]
+            sums = [[Variable(emit.vector(0.0)) for _ in range(width)] for _ in starts]
+            with emit.loop(depth) as k:
+                line = panel.value + k * (width * VECTOR_BYTES)
+                factors = [(line + column * VECTOR_BYTES).load() for column in range(width)]
+                offset = terms.entry(k)
+                ahead.value.prefetch()
+                ahead.value += stride
+                for start, row_sums in zip(starts, sums, strict=True):
+                    value = (start + offset).broadcast()
+                    for factor, total in zip(factors, row_sums, strict=True):
+                        total.value = value.fma(factor, total.value)
+            to = target + first * target_pitch + done.value * VECTOR_BYTES
+            for row_sums in sums:
+                for column, total in enumerate(row_sums):
+                    (to + column * VECTOR_BYTES).store(total.value)
+                to += target_pitch
+
+    with emit.repeat(lambda: done.value < vectors):
+        left = vectors - done.value
+        chosen = left.equals(4).choose(2, (left < _WIDEST).choose(left, _WIDEST))
+        for width in range(1, _WIDEST + 1):
+            with emit.when(chosen.equals(width)):
+                multiply_panel(width)
+        panel.value += depth * chosen * VECTOR_BYTES
+        done.value += chosen

@@ -1,0 +1,159 @@
+"""The loop that takes a layer over a map, tile by tile: gather, transform, multiply, transform back, scatter.
+
+Maps are channels-last with three spatial axes. A dilated layer needs no rearranged copy: each tile takes every
+`dilation`th pixel, and the tiles of one place interleave. With 2 outputs a tile and dilation 3, along one axis:
+
+    pixel  0 1 2 3 4 5 6 7 8 9
+    tile   0 1 2 0 1 2 3 4 5 3
+"""
+
+from typing import Any
+
+import numpy as np
+
+from patchsweep.kernels.codelet import call, helper, kernel, pointer, take_ticket
+from patchsweep.kernels.vector import LANES, VECTOR_BYTES
+
+
+def _record(scalars: str, triples: str = "", *others: Any) -> np.dtype:
+    fields = [(name, np.int64) for name in scalars.split()] + [(name, np.int64, 3) for name in triples.split()]
+    return np.dtype([*fields, *others])
+
+
+# What happens to a tile's outputs before they leave the cache: an optional 1x1 convolution, then an activation.
+FINISH = _record("weights depth vectors scatter parameters rows")
+
+# Addresses, byte counts and sizes. The fields from `points` on are offsets into a thread's own scratch memory.
+JOB = _record(
+    """source target stream gather product forward inverse window gains probes probe_count probe_size
+    channels vectors out_vectors direct_weights direct_rows direct_terms direct_depth counting
+    products weights block block_rows spectra spectra_pitch results results_pitch rejected
+    points gathered energies scratch outputs spare""",
+    "source_strides target_strides size dilation tile tile_outputs counts",
+    ("limit", np.float64),
+)
+
+WHOLE, FORWARD, MULTIPLY, INVERSE = range(4)
+
+
+@helper
+def _locate(job: Any, tile: int, axis: int) -> tuple[int, int]:
+    """The first output pixel of a tile along an axis, and how many of its outputs lie inside the map."""
+    for later in range(2, axis, -1):
+        tile //= job.counts[later]
+    place, dilation, outputs = tile % job.counts[axis], job.dilation[axis], job.tile_outputs[axis]
+    start = place // dilation * outputs * dilation + place % dilation
+    return start, min(outputs, (job.size[axis] - start + dilation - 1) // dilation)
+
+
+@helper
+def _list_points(job: Any, tile: int, table: int, reading: bool) -> int:
+    """Fill `table` with the byte offsets of a tile's inputs or outputs, and return their number.
+
+    Past the map's end, inputs repeat the last pixel and outputs are negative.
+    """
+    points = pointer(table, np.int64)
+    points[0], count = 0, 1
+    for axis in range(2, -1, -1):
+        start, inside = _locate(job, tile, axis)
+        size = job.tile[axis] if reading else job.tile_outputs[axis]
+        stride = job.source_strides[axis] if reading else job.target_strides[axis]
+        last = inside + size - job.tile_outputs[axis] - 1
+        for step in range(size - 1, -1, -1):
+            offset = (start + min(step, last) * job.dilation[axis]) * stride
+            if step > last and not reading:
+                offset = -(1 << 60)
+            for point in range(count):
+                points[step * count + point] = points[point] + offset
+        count *= size
+    return count
+
+
+@helper
+def _finish(job: Any, finishes: Any, tile: int, own: int, values: int) -> None:
+    count = _list_points(job, tile, own + job.points, np.bool_(False))
+    spare = own + job.spare
+    for number in range(len(finishes)):
+        step = finishes[number]
+        if step.weights:
+            rows, pitch = finishes[number - 1].rows, step.vectors * VECTOR_BYTES
+            call(job.product, (values, rows, count, job.counting, step.depth, step.weights, step.vectors, spare, pitch))
+            values, spare = spare, values
+        if number == len(finishes) - 1:
+            call(step.scatter, (values, count, step.vectors, step.parameters, job.target, own + job.points, job.stream))
+        else:
+            call(step.scatter, (values, count, step.vectors, step.parameters, values, step.rows, 0))
+
+
+@helper
+def _start(job: Any, finishes: Any, tile: int, own: int, spectrum: int) -> bool:
+    """Transform a tile into `spectrum`. If it must not be transformed, finish it directly and return True."""
+    points, gathered = own + job.points, own + job.gathered
+    count = _list_points(job, tile, points, np.bool_(True))
+    guard = (job.gains, own + job.energies, job.probes, job.probe_count, job.probe_size)
+    contrast = call(job.gather, (job.source, points, count, job.vectors, gathered, job.window) + guard)  # noqa: RUF005
+    if job.products and contrast <= job.limit:
+        pitch = job.vectors * VECTOR_BYTES
+        call(job.forward, (gathered, pitch, spectrum, job.spectra_pitch, job.vectors, own + job.scratch))
+        return False
+    values = gathered
+    if job.direct_weights:
+        values, count = own + job.outputs, job.tile_outputs[0] * job.tile_outputs[1] * job.tile_outputs[2]
+        rows, terms, depth, vectors = job.direct_rows, job.direct_terms, job.direct_depth, job.out_vectors
+        call(job.product, (gathered, rows, count, terms, depth, job.direct_weights, vectors, values, vectors * VECTOR_BYTES))
+    _finish(job, finishes, tile, own, values)
+    return True
+
+
+@kernel
+def run(jobs: Any, finishes: Any, phase: int, first: int, stop: int, own: int, shared: int, counter: int) -> None:
+    """Work on tiles `first` to `stop`, along with the other threads that take tickets from `counter`.
+
+    In phase WHOLE a ticket is a block of tiles, taken through every step in memory of this thread's own. Otherwise
+    the tiles are one block in `shared` memory, and a ticket is one tile or one frequency of one phase.
+    """
+    job = jobs[0]
+    rejected = pointer(shared + job.rejected, np.uint8)
+    in_pitch, out_pitch = job.vectors * VECTOR_BYTES, job.out_vectors * VECTOR_BYTES
+    while True:
+        ticket = take_ticket(counter)
+        if ticket >= (job.products if phase == MULTIPLY else stop - first):
+            return
+        base, count = first, stop - first
+        rows = frequencies = range(ticket, ticket + 1)
+        if phase == WHOLE:
+            base = first + ticket * job.block
+            count = min(job.block, stop - base)
+            if count <= 0:
+                return
+            rows, frequencies = range(count), range(job.products)
+        if phase in (WHOLE, FORWARD):
+            for row in rows:
+                rejected[row] = _start(job, finishes, base + row, own, shared + job.spectra + row * in_pitch)
+        if phase in (WHOLE, MULTIPLY):
+            for frequency in frequencies:
+                spectra = shared + job.spectra + frequency * job.spectra_pitch
+                results = shared + job.results + frequency * job.results_pitch
+                weights = job.weights + frequency * job.channels * job.out_vectors * LANES * 4
+                inputs = (spectra, job.block_rows, count, job.counting, job.channels)
+                call(job.product, inputs + (weights, job.out_vectors, results, out_pitch))  # noqa: RUF005
+        if phase in (WHOLE, INVERSE):
+            for row in rows:
+                if not rejected[row]:
+                    results, outputs = shared + job.results + row * out_pitch, own + job.outputs
+                    call(job.inverse, (results, job.results_pitch, outputs, out_pitch, job.out_vectors, own + job.scratch))
+                    _finish(job, finishes, base + row, own, outputs)
+
+
+@kernel
+def export(
+    transpose: int, source: Any, target: Any, channels: int, depth: int, height: int, width: int, counter: int
+) -> None:
+    """Copy a channels-last map to channel-first planes, a row for each ticket.
+
+    `source` and `target` are an address and the byte strides of (z, y, x) and of (channel, z, y).
+    """
+    while (row := take_ticket(counter)) < depth * height:
+        z, y = divmod(row, height)
+        pixels, planes = source[0] + z * source[1] + y * source[2], target[0] + z * target[2] + y * target[3]
+        call(transpose, (pixels, source[3], width, channels, planes, target[1]))

@@ -1,0 +1,227 @@
+"""Explicit SIMD for Numba: integers and float32 vectors that emit LLVM IR as Python operates on them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+from llvmlite import ir
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
+
+
+def _vector_unit() -> tuple[int, int]:
+    """Lanes in a register and the number of registers, on the processor that Numba compiles for."""
+    features = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+    if "+avx512f" in features:
+        return 16, 32
+    if "+avx" in features:
+        return 8, 16
+    return 4, 16 if "+sse2" in features else 32
+
+
+LANES, REGISTERS = _vector_unit()
+VECTOR_BYTES = 4 * LANES
+
+_FLOAT, _INT32, _INT = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_VECTOR, _INT_VECTOR = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT32, LANES)
+
+
+def _operator(instruction: str, *leading: str) -> Callable[[Any, Any], Any]:
+    def emit(self: Any, other: Any) -> Any:
+        operands = (*leading, self.ir, self.like(other).ir)
+        return type(self)(self.builder, getattr(self.builder, instruction)(*operands))
+
+    return emit
+
+
+class Value:
+    """A value in the function being built. Comparisons give a value of the same class that holds a condition."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self.builder, self.ir = builder, value
+
+    def like(self, other: Any) -> Any:
+        return other if isinstance(other, Value) else type(self)(self.builder, ir.Constant(self.ir.type, other))
+
+    def choose(self, if_true: Any, if_false: Any) -> Any:
+        """Select by this condition. One of the two may be a Python number."""
+        model = if_true if isinstance(if_true, Value) else if_false
+        return type(model)(self.builder, self.builder.select(self.ir, model.like(if_true).ir, model.like(if_false).ir))
+
+
+class Int(Value):
+    """A 64-bit integer or a byte address."""
+
+    __add__ = _operator("add")
+    __sub__ = _operator("sub")
+    __mul__ = _operator("mul")
+    __floordiv__ = _operator("sdiv")
+    __lt__ = _operator("icmp_signed", "<")
+    __gt__ = _operator("icmp_signed", ">")
+    equals = _operator("icmp_signed", "==")
+
+    def _pointer(self, pointee: ir.Type) -> ir.Value:
+        return self.builder.inttoptr(self.ir, pointee.as_pointer())
+
+    def entry(self, index: "Int | int") -> "Int":
+        """Element `index` of the int64 table at this address."""
+        return Int(self.builder, self.builder.load((self + index * 8)._pointer(_INT)))
+
+    def load(self) -> "Vector":
+        return Vector(self.builder, self.builder.load(self._pointer(_VECTOR), align=4))
+
+    def broadcast(self) -> "Vector":
+        """The float at this address, in every lane."""
+        scalar = self.builder.load(self._pointer(_FLOAT))
+        first = self.builder.insert_element(ir.Constant(_VECTOR, ir.Undefined), scalar, _INT32(0))
+        return Vector(self.builder, first).shuffle([0] * LANES)
+
+    def store(self, vector: "Vector") -> None:
+        self.builder.store(vector.ir, self._pointer(_VECTOR), align=4)
+
+    def stream(self, vector: "Vector") -> None:
+        """Store past the caches. The address must be aligned to a vector."""
+        store = self.builder.store(vector.ir, self._pointer(_VECTOR), align=VECTOR_BYTES)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([_INT32(1)]))
+
+    def prefetch(self) -> None:
+        """Ask for this address in the second-level cache. It need not be valid."""
+        pointer = self._pointer(ir.IntType(8))
+        _call(self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT32(0), _INT32(2), _INT32(1))
+
+
+class Vector(Value):
+    """LANES float32 values. Comparisons are false where either side is NaN."""
+
+    __add__ = _operator("fadd")
+    __sub__ = _operator("fsub")
+    __mul__ = _operator("fmul")
+    __truediv__ = _operator("fdiv")
+    __lt__ = _operator("fcmp_ordered", "<")
+    __gt__ = _operator("fcmp_ordered", ">")
+
+    def like(self, other: Any) -> "Vector":
+        return super().like(other if isinstance(other, Value) else [float(other)] * LANES)
+
+    def _intrinsic(self, name: str, *others: Any) -> "Vector":
+        operands = [self.like(operand).ir for operand in (self, *others)]
+        return Vector(self.builder, _call(self.builder, f"llvm.{name}.v{LANES}f32", _VECTOR, *operands))
+
+    def __neg__(self) -> "Vector":
+        return Vector(self.builder, self.builder.fneg(self.ir))
+
+    def __abs__(self) -> "Vector":
+        return self._intrinsic("fabs")
+
+    def fma(self, factor: Any, addend: Any) -> "Vector":
+        return self._intrinsic("fmuladd", factor, addend)
+
+    def rounded(self) -> "Vector":
+        return self._intrinsic("rint")
+
+    def at_least(self, bound: Any) -> "Vector":
+        """Keeps a NaN in `self`."""
+        return (self < bound).choose(bound, self)
+
+    def at_most(self, bound: Any) -> "Vector":
+        """Keeps a NaN in `self`."""
+        return (self > bound).choose(bound, self)
+
+    def maximum(self, other: "Vector") -> "Vector":
+        """Keeps a NaN on either side, as max pooling does."""
+        is_nan = Vector(self.builder, self.builder.fcmp_unordered("uno", other.ir, other.ir))
+        return is_nan.choose(other, self.at_least(other))
+
+    def power_of_two(self) -> "Vector":
+        """2 ** self, for whole numbers from -126 to 127."""
+        # Adding 2^23 leaves the biased exponent in the low bits, with no conversion that NaN would make undefined.
+        bits = self.builder.bitcast((self + (2.0**23 + 127)).ir, _INT_VECTOR)
+        shifted = self.builder.shl(bits, ir.Constant(_INT_VECTOR, [23] * LANES))
+        return Vector(self.builder, self.builder.bitcast(shifted, _VECTOR))
+
+    def shuffle(self, lanes: list[int], other: "Vector | None" = None) -> "Vector":
+        """Pick lanes by number. Those of `other` count from LANES."""
+        mask = ir.Constant(_INT_VECTOR, lanes)
+        return Vector(self.builder, self.builder.shuffle_vector(self.ir, (other or self).ir, mask))
+
+    def total(self) -> "Vector":
+        """The sum of the lanes, in every lane."""
+        result = self
+        for bit in range(LANES.bit_length() - 1):
+            result = result + result.shuffle([lane ^ (1 << bit) for lane in range(LANES)])
+        return result
+
+
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+
+
+V = TypeVar("V", bound=Value)
+
+
+class Variable(Generic[V]):
+    """A value that a loop carries. LLVM keeps it in a register."""
+
+    def __init__(self, initial: V) -> None:
+        self._kind, self._builder = type(initial), initial.builder
+        self._slot = cgutils.alloca_once(self._builder, initial.ir.type)
+        self.value = initial
+
+    @property
+    def value(self) -> V:
+        return self._kind(self._builder, self._builder.load(self._slot))
+
+    @value.setter
+    def value(self, value: V) -> None:
+        self._builder.store(value.ir, self._slot)
+
+
+class Emitter:
+    """Constants and control flow for the function being built."""
+
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self.builder = builder
+
+    def integer(self, value: Int | int) -> Int:
+        return value if isinstance(value, Int) else Int(self.builder, _INT(value))
+
+    def vector(self, value: float) -> Vector:
+        return Vector(self.builder, ir.Constant(_VECTOR, [value] * LANES))
+
+    def table(self, values: list[int]) -> Int:
+        """The address of a constant int64 table."""
+        module = self.builder.module
+        array = ir.Constant(ir.ArrayType(_INT, len(values)), values)
+        constant = cgutils.global_constant(module, module.get_unique_name("table"), array)
+        return Int(self.builder, self.builder.ptrtoint(constant, _INT))
+
+    @contextmanager
+    def loop(self, stop: Int | int, step: int = 1) -> Iterator[Int]:
+        """Count from 0. LLVM may not unroll it: the callers unroll what pays, and compile far sooner."""
+        index = Variable(self.integer(0))
+        with self.repeat(lambda: index.value < stop):
+            yield index.value
+            index.value += step
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Int]) -> Iterator[None]:
+        builder, module = self.builder, self.builder.module
+        test, body, end = (builder.append_basic_block() for _ in range(3))
+        builder.branch(test)
+        builder.position_at_end(test)
+        builder.cbranch(condition().ir, body, end)
+        builder.position_at_end(body)
+        yield
+        # Loop metadata must be distinct and list itself first.
+        hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+        loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+        loop.operands = (loop, hint)
+        builder.branch(test).set_metadata("llvm.loop", loop)
+        builder.position_at_end(end)
+
+    def when(self, condition: Int) -> Any:
+        return self.builder.if_then(condition.ir)
+
+    def first_lane(self, vector: Vector) -> ir.Value:
+        return self.builder.extract_element(vector.ir, _INT32(0))

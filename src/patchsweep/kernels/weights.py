@@ -1,0 +1,46 @@
+"""Convolution weights in the form that the kernels read."""
+
+import numpy as np
+import torch
+
+from patchsweep.geometry import round_up
+from patchsweep.kernels.algorithms import Algorithm
+from patchsweep.kernels.product import pack
+from patchsweep.kernels.vector import LANES
+
+_PAGE = 4096
+WORKING_BYTES = 1 << 21  # the float64 products in flight while weights are transformed
+
+
+def aligned_zeros(count: int) -> np.ndarray:
+    """Float32 zeros that start on a page, so that no vector straddles two cache lines."""
+    buffer = np.zeros(count + _PAGE // 4, np.float32)
+    return buffer[-buffer.ctypes.data % _PAGE // 4 :][:count]
+
+
+def pack_direct(weight: np.ndarray) -> np.ndarray:
+    """Pack (outputs, channels, *kernel) weights for one sum over taps and channels."""
+    matrix = np.moveaxis(weight, (0, 1), (-1, -2)).reshape(-1, len(weight))
+    packed = aligned_zeros(len(matrix) * round_up(len(weight), LANES))
+    pack(matrix, packed)
+    return packed
+
+
+def pack_transformed(weight: np.ndarray, algorithm: Algorithm) -> np.ndarray:
+    """One packed (channels, outputs) matrix for each of the algorithm's products, rounded to float32 once."""
+    outputs, channels = weight.shape[:2]
+    taps = weight.reshape(outputs, channels, -1).T
+    columns = channels * round_up(outputs, LANES)
+    packed = aligned_zeros(algorithm.products * columns).reshape(-1, columns)
+    pack(taps, packed[: len(taps)])  # each column is transformed in place
+    matrix = torch.from_numpy(algorithm.weight_matrix())
+    for part in torch.from_numpy(packed).split(max(WORKING_BYTES // 8 // len(matrix), LANES), dim=1):
+        part.copy_(matrix @ part[: len(taps)].double())
+    return packed
+
+
+def channel_gains(weight: np.ndarray) -> np.ndarray:
+    """How strongly each input channel drives the outputs, relative to the strongest, padded to whole vectors."""
+    axes = (0, *range(2, weight.ndim))
+    gains = np.maximum(weight.max(axes), -weight.min(axes))
+    return np.pad(gains / (gains.max() or 1), (0, -len(gains) % LANES)).astype(np.float32)

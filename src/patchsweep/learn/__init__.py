@@ -1,0 +1,1 @@
+"""Networks, training, the model file, metrics and previews."""

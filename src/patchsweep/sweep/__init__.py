@@ -1,0 +1,1 @@
+"""Plan tiles and methods, then run the plan."""
