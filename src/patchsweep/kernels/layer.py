@@ -1,8 +1,9 @@
 """A fused layer made ready for the tile loop: its packed weights, its tables and its scratch memory."""
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from patchsweep.geometry import Shape, ceil_div, round_up
 from patchsweep.kernels import moves, tiled
 from patchsweep.kernels.algorithms import Algorithm
-from patchsweep.kernels.product import ROWS, product
+from patchsweep.kernels.product import ROWS, panels, product
 from patchsweep.kernels.threads import share
 from patchsweep.kernels.transform import scratch_bytes, transform
 from patchsweep.kernels.vector import LANES, VECTOR_BYTES
@@ -67,6 +68,13 @@ def tile_counts(size: Shape, outputs: Shape, dilation: Shape) -> Shape:
     """How many tiles cover each axis of a map."""
     axes = zip(size, outputs, dilation, strict=True)
     return tuple(n // (m * d) * d + min(d, n % (m * d)) for n, m, d in axes)
+
+
+def even_block(tiles: int, method: Method, threads: int) -> int:
+    """The block size, at most the method's, that gives every thread the same number of blocks."""
+    workers = 1 if method.shared else threads
+    block = ceil_div(tiles, round_up(ceil_div(tiles, method.block), workers))
+    return min(round_up(block, ROWS), method.block)
 
 
 def _lift(values: Sequence[int], fill: int = 1) -> Shape:
@@ -134,7 +142,7 @@ class PreparedLayer:
         job["out_vectors"], job["products"] = vectors(layer.finishes[0].channels), algorithm.products
         job["dilation"], job["tile"] = _lift(layer.dilation), _lift(algorithm.tile)
         job["tile_outputs"], job["product"] = _lift(algorithm.outputs), product()
-        job["gather"] = moves.gather(pool=layer.pool, cells=len(layer.window) or 1, guarded=algorithm.products > 0)
+        job["gather"] = moves.gather(vectors=vectors(layer.channels), pool=layer.pool, cells=len(layer.window) or 1, guarded=algorithm.products > 0)
         deepest = max(layer.channels, *(finish.channels for finish in layer.finishes))
         job["counting"] = self._keep(np.arange(deepest) * 4)
         self._finishes = np.array([self._finish(finish) for finish in layer.finishes], tiled.FINISH)
@@ -155,7 +163,7 @@ class PreparedLayer:
         parameters = self._keep(table.reshape(-1, count, LANES).swapaxes(0, 1))
         rows = self._keep(np.arange(round_up(math.prod(self.algorithm.outputs), ROWS)) * count * VECTOR_BYTES)
         weights, depth = (0, 0) if finish.matrix is None else (self._keep(pack_direct(finish.matrix)), len(finish.matrix.T))
-        return weights, depth, count, moves.scatter(activation=finish.activation), parameters, rows
+        return weights, depth, count, moves.scatter(vectors=count, activation=finish.activation), parameters, rows
 
     def _prepare_direct(self, weight: np.ndarray) -> None:
         job, algorithm, pitch = self._job, self.algorithm, vectors(self.layer.channels) * VECTOR_BYTES
@@ -174,49 +182,66 @@ class PreparedLayer:
         probes = _probes(algorithm, self.layer.channels)
         job["probes"], (job["probe_count"], job["probe_size"]) = self._keep(probes), probes.shape
 
-    def bind(self, method: Method, source: np.ndarray, target: np.ndarray, scratch: np.ndarray, threads: int) -> Any:
+    def bind(
+        self, method: Method, source: np.ndarray, target: np.ndarray, scratch: np.ndarray, threads: int
+    ) -> Callable[[], None]:
         """Return a function that fills `target` from `source`. Both are channels-last views of lasting buffers.
 
         Whole vectors are read and written, so each pixel needs room after its last channel. `target` is aligned.
         """
         jobs, algorithm, size = self._job.copy(), self.algorithm, target.shape[:-1]
-        layout, own, block = memory_layout(self.layer, method)
+        layout, own, block_bytes = memory_layout(self.layer, method)
         counts = tile_counts(size, algorithm.outputs, self.layer.dilation)
         tiles = math.prod(counts)
-        window = np.array(self.layer.window or [(0,) * len(size)]) @ source.strides[:-1]
-        block_rows = np.arange(round_up(method.block, ROWS)) * vectors(self.layer.channels) * VECTOR_BYTES
+        block = even_block(tiles, method, threads)
+        window = np.array(self.layer.window or [(0,) * len(size)])
+        fetches, fetch_step = self._fetches(block, window, source.strides[:-1])
+        tables = {
+            "window": window @ source.strides[:-1],
+            "block_rows": np.arange(round_up(block, ROWS)) * vectors(self.layer.channels) * VECTOR_BYTES,
+            "fetches": fetches,
+        }
         fields = layout | {
             "source": source.ctypes.data,
             "source_strides": _lift(source.strides[:-1], 0),
             "target": target.ctypes.data,
             "target_strides": _lift(target.strides[:-1], 0),
-            "stream": target.nbytes > _STREAM_FROM,
+            "stream": target.strides[0] * len(target) > _STREAM_FROM,
             "size": _lift(size),
             "counts": _lift(counts),
-            "window": window.ctypes.data,
-            "block": min(method.block, round_up(ceil_div(tiles, threads), ROWS if algorithm.products else 1)),
-            "block_rows": block_rows.ctypes.data,
+            "block": block,
+            "fetch_step": 0 if method.shared else fetch_step,
+            "threads": threads,
+            "memory": scratch.ctypes.data,
+            "own_bytes": own,
+            "block_bytes": 0 if method.shared else block_bytes,
             "limit": method.contrast**2 * math.prod(algorithm.tile) / max(jobs["probe_size"][0], 1),
         }
-        for name, value in fields.items():
+        for name, value in (fields | {name: table.ctypes.data for name, table in tables.items()}).items():
             jobs[name] = value
-        start = scratch.ctypes.data
         phases = [(tiled.WHOLE, 0, tiles)]
         if method.shared:
-            step = min(method.block, round_up(ceil_div(tiles, ceil_div(tiles, method.block)), ROWS))
             steps = (tiled.FORWARD, tiled.MULTIPLY, tiled.INVERSE)
-            phases = [(phase, first, min(first + step, tiles)) for first in range(0, tiles, step) for phase in steps]
+            phases = [(phase, first, min(first + block, tiles)) for first in range(0, tiles, block) for phase in steps]
+        return functools.partial(self._run, jobs, phases, threads, tables)
 
-        def run(tables: Any = (window, block_rows)) -> None:
-            for phase in phases:
+    def _run(self, jobs: np.ndarray, phases: Sequence[Shape], threads: int, _kept_alive: Any) -> None:
+        for phase in phases:
+            share(functools.partial(tiled.run, jobs, self._finishes, *phase), threads)
 
-                def work(thread: int, counter: int, phase: Shape = phase) -> None:
-                    shared = start + threads * own + (0 if method.shared else thread * block)
-                    tiled.run(jobs, self._finishes, *phase, start + thread * own, shared, counter)
+    def _fetches(self, block: int, window: np.ndarray, strides: Shape) -> tuple[np.ndarray, int]:
+        """Share the rows under a block among the frequencies, whose products fetch the next block's from memory.
 
-                share(work, threads)
-
-        return run
+        Returns each frequency's offset from the block's corner, and the bytes to advance for each term of its sum.
+        """
+        algorithm, dilation = self.algorithm, self.layer.dilation
+        rows = np.array(list(np.ndindex(*algorithm.tile[:-1], 1))) * dilation
+        starts = np.unique((rows[:, None] + window)[..., :-1] @ np.array(strides[:-1], int))
+        parts = max(algorithm.products // len(starts), 1)
+        length = (block * algorithm.outputs[-1] + (algorithm.kernel[-1] - 1) * dilation[-1]) * strides[-1] // parts
+        terms = ceil_div(block, ROWS) * self.layer.channels * len(list(panels(self._job["out_vectors"][0])))
+        offsets = starts[:, None] + np.arange(parts) * length
+        return np.resize(offsets, algorithm.products), min(ceil_div(length, terms), LINE)
 
 
 def export(source: np.ndarray, target: np.ndarray, threads: int) -> None:

@@ -3,12 +3,33 @@
 import functools
 import math
 import operator
+from collections.abc import Callable
 
 from patchsweep.kernels.activations import ACTIVATIONS
 from patchsweep.kernels.codelet import codelet
 from patchsweep.kernels.vector import LANES, VECTOR_BYTES, Emitter, Int, Variable, Vector
 
 PARAMETERS = 4  # vectors for each vector of channels: scale, shift and the activation's two
+_UNROLLED = 4
+
+
+def _for_each_vector(emit: Emitter, vectors: int, body: Callable[[Int | int], None]) -> None:
+    """Emit `body(byte offset)` for each vector of a pixel."""
+    if vectors <= _UNROLLED:
+        for number in range(vectors):
+            body(number * VECTOR_BYTES)
+    else:
+        with emit.loop(vectors * VECTOR_BYTES, VECTOR_BYTES) as channel:
+            body(channel)
+
+
+def _pool(kind: str, values: list[Vector]) -> Vector:
+    if kind == "sum" or len(values) == 1:
+        return functools.reduce(operator.add, values)
+    # The processor's maximum drops NaN, so one comparison for each two values looks for it.
+    pairs = zip(values[::2], [*values[1::2], values[0]], strict=False)
+    has_nan = functools.reduce(operator.or_, [first.either_is_nan(second) for first, second in pairs])
+    return has_nan.choose(math.nan, functools.reduce(Vector.at_least, values))
 
 
 @codelet
@@ -17,7 +38,6 @@ def gather(
     source: Int,
     points: Int,
     count: Int,
-    vectors: Int,
     tile: Int,
     window: Int,
     gains: Int,
@@ -26,6 +46,7 @@ def gather(
     probe_count: Int,
     probe_size: Int,
     *,
+    vectors: int,
     pool: str,
     cells: int,
     guarded: bool,
@@ -35,19 +56,20 @@ def gather(
     If `guarded`, return the tile's energy over that of its weakest probe; a NaN or an infinity in it gives no finite
     result. A pixel's energy is the sum over its channels of (value * gain)^2. A probe is a list of pixels.
     """
-    combine = Vector.maximum if pool == "max" else operator.add
-    offsets = [window.entry(cell) for cell in range(cells)]
-    pitch = vectors * VECTOR_BYTES
+    sources = [source + window.entry(cell) for cell in range(cells)]
     total = Variable(emit.vector(0.0))
     with emit.loop(count) as point:
-        pixel, to = source + points.entry(point), tile + point * pitch
+        offset, to = points.entry(point), tile + point * (vectors * VECTOR_BYTES)
         energy = Variable(emit.vector(0.0))
-        with emit.loop(pitch, VECTOR_BYTES) as channel:
-            value = functools.reduce(combine, [(pixel + channel + offset).load() for offset in offsets])
+
+        def copy(channel: Int | int) -> None:
+            value = _pool(pool, [(cell + offset + channel).load() for cell in sources])
             (to + channel).store(value)
             if guarded:
                 weighted = value * (gains + channel).load()
                 energy.value = weighted.fma(weighted, energy.value)
+
+        _for_each_vector(emit, vectors, copy)
         if guarded:
             (energies + point * VECTOR_BYTES).store(energy.value)
             total.value += energy.value
@@ -67,24 +89,30 @@ def scatter(
     emit: Emitter,
     tile: Int,
     count: Int,
-    vectors: Int,
     parameters: Int,
     target: Int,
     points: Int,
     stream: Int,
     *,
+    vectors: int,
     activation: str,
 ) -> None:
     """Write activation(scale * pixel + shift) to the offsets in `points`, skipping the negative ones."""
-    pitch = vectors * VECTOR_BYTES
+
+    def load_parameters(channel: Int | int) -> list[Vector]:
+        return [(parameters + channel * PARAMETERS + row * VECTOR_BYTES).load() for row in range(PARAMETERS)]
+
+    held = {number * VECTOR_BYTES: load_parameters(number * VECTOR_BYTES) for number in range(min(vectors, _UNROLLED))}
+
+    def write(store: Callable[[Int, Vector], None], pixel: Int, to: Int, channel: Int | int) -> None:
+        scale, shift, *others = held[channel] if isinstance(channel, int) else load_parameters(channel)
+        store(to + channel, ACTIVATIONS[activation]((pixel + channel).load().fma(scale, shift), *others))
+
     for streams, store in enumerate((Int.store, Int.stream)):
         with emit.when(stream.equals(streams)), emit.loop(count) as point:
-            offset = points.entry(point)
-            with emit.when(offset > -1), emit.loop(pitch, VECTOR_BYTES) as channel:
-                own = parameters + channel * PARAMETERS
-                scale, shift, *others = ((own + number * VECTOR_BYTES).load() for number in range(PARAMETERS))
-                value = (tile + point * pitch + channel).load().fma(scale, shift)
-                store(target + offset + channel, ACTIVATIONS[activation](value, *others))
+            offset, pixel = points.entry(point), tile + point * (vectors * VECTOR_BYTES)
+            with emit.when(offset > -1):
+                _for_each_vector(emit, vectors, functools.partial(write, store, pixel, target + offset))
 
 
 @codelet

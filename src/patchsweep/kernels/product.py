@@ -42,12 +42,15 @@ def product(
     vectors: Int,
     target: Int,
     target_pitch: Int,
+    fetch: Int,
+    fetch_step: Int,
 ) -> None:
     """target[r] = sum over k of source[rows[r] + terms[k]] * weights[k], for `row_count` rounded up to ROWS.
 
     `rows` and `terms` are tables of byte offsets, so the same routine is a direct convolution and a plain product.
+    Memory from `fetch` on is brought into the cache meanwhile, `fetch_step` bytes for each term.
     """
-    panel, done = Variable(weights), Variable(emit.integer(0))
+    panel, done, later = Variable(weights), Variable(emit.integer(0)), Variable(fetch)
     groups = (row_count + (ROWS - 1)) // ROWS
 
     def multiply_panel(width: int) -> None:
@@ -63,6 +66,8 @@ def product(
                 offset = terms.entry(k)
                 ahead.value.prefetch()
                 ahead.value += stride
+                later.value.prefetch()
+                later.value += fetch_step
                 for start, row_sums in zip(starts, sums, strict=True):
                     value = (start + offset).broadcast()
                     for factor, total in zip(factors, row_sums, strict=True):

@@ -27,8 +27,8 @@ FINISH = _record("weights depth vectors scatter parameters rows")
 JOB = _record(
     """source target stream gather product forward inverse window gains probes probe_count probe_size
     channels vectors out_vectors direct_weights direct_rows direct_terms direct_depth counting
-    products weights block block_rows spectra spectra_pitch results results_pitch rejected
-    points gathered energies scratch outputs spare""",
+    products weights fetches fetch_step block block_rows spectra spectra_pitch results results_pitch rejected
+    threads memory own_bytes block_bytes points gathered energies scratch outputs spare""",
     "source_strides target_strides size dilation tile tile_outputs counts",
     ("limit", np.float64),
 )
@@ -44,6 +44,15 @@ def _locate(job: Any, tile: int, axis: int) -> tuple[int, int]:
     place, dilation, outputs = tile % job.counts[axis], job.dilation[axis], job.tile_outputs[axis]
     start = place // dilation * outputs * dilation + place % dilation
     return start, min(outputs, (job.size[axis] - start + dilation - 1) // dilation)
+
+
+@helper
+def _corner(job: Any, tile: int) -> int:
+    """The address of a tile's first input."""
+    address = job.source
+    for axis in range(3):
+        address += _locate(job, tile, axis)[0] * job.source_strides[axis]
+    return address
 
 
 @helper
@@ -80,9 +89,9 @@ def _finish(job: Any, finishes: Any, tile: int, own: int, values: int) -> None:
             call(job.product, (values, rows, count, job.counting, step.depth, step.weights, step.vectors, spare, pitch))
             values, spare = spare, values
         if number == len(finishes) - 1:
-            call(step.scatter, (values, count, step.vectors, step.parameters, job.target, own + job.points, job.stream))
+            call(step.scatter, (values, count, step.parameters, job.target, own + job.points, job.stream))
         else:
-            call(step.scatter, (values, count, step.vectors, step.parameters, values, step.rows, 0))
+            call(step.scatter, (values, count, step.parameters, values, step.rows, 0))
 
 
 @helper
@@ -91,7 +100,7 @@ def _start(job: Any, finishes: Any, tile: int, own: int, spectrum: int) -> bool:
     points, gathered = own + job.points, own + job.gathered
     count = _list_points(job, tile, points, np.bool_(True))
     guard = (job.gains, own + job.energies, job.probes, job.probe_count, job.probe_size)
-    contrast = call(job.gather, (job.source, points, count, job.vectors, gathered, job.window) + guard)  # noqa: RUF005
+    contrast = call(job.gather, (job.source, points, count, gathered, job.window, *guard))
     if job.products and contrast <= job.limit:
         pitch = job.vectors * VECTOR_BYTES
         call(job.forward, (gathered, pitch, spectrum, job.spectra_pitch, job.vectors, own + job.scratch))
@@ -106,17 +115,20 @@ def _start(job: Any, finishes: Any, tile: int, own: int, spectrum: int) -> bool:
 
 
 @kernel
-def run(jobs: Any, finishes: Any, phase: int, first: int, stop: int, own: int, shared: int, counter: int) -> None:
+def run(jobs: Any, finishes: Any, phase: int, first: int, stop: int, thread: int, counter: int) -> None:
     """Work on tiles `first` to `stop`, along with the other threads that take tickets from `counter`.
 
     In phase WHOLE a ticket is a block of tiles, taken through every step in memory of this thread's own. Otherwise
     the tiles are one block in `shared` memory, and a ticket is one tile or one frequency of one phase.
     """
     job = jobs[0]
+    own = job.memory + thread * job.own_bytes
+    shared = job.memory + job.threads * job.own_bytes + thread * job.block_bytes
     rejected = pointer(shared + job.rejected, np.uint8)
     in_pitch, out_pitch = job.vectors * VECTOR_BYTES, job.out_vectors * VECTOR_BYTES
+    upcoming = thread  # a thread holds its next ticket too, so that it can fetch that block's pixels early
     while True:
-        ticket = take_ticket(counter)
+        ticket, upcoming = upcoming, job.threads + take_ticket(counter)
         if ticket >= (job.products if phase == MULTIPLY else stop - first):
             return
         base, count = first, stop - first
@@ -131,12 +143,14 @@ def run(jobs: Any, finishes: Any, phase: int, first: int, stop: int, own: int, s
             for row in rows:
                 rejected[row] = _start(job, finishes, base + row, own, shared + job.spectra + row * in_pitch)
         if phase in (WHOLE, MULTIPLY):
+            ahead = _corner(job, first + upcoming * job.block)
             for frequency in frequencies:
                 spectra = shared + job.spectra + frequency * job.spectra_pitch
                 results = shared + job.results + frequency * job.results_pitch
                 weights = job.weights + frequency * job.channels * job.out_vectors * LANES * 4
                 inputs = (spectra, job.block_rows, count, job.counting, job.channels)
-                call(job.product, inputs + (weights, job.out_vectors, results, out_pitch))  # noqa: RUF005
+                fetch = (ahead + pointer(job.fetches, np.int64)[frequency], job.fetch_step)
+                call(job.product, (*inputs, weights, job.out_vectors, results, out_pitch, *fetch))
         if phase in (WHOLE, INVERSE):
             for row in rows:
                 if not rejected[row]:
@@ -153,7 +167,9 @@ def export(
 
     `source` and `target` are an address and the byte strides of (z, y, x) and of (channel, z, y).
     """
-    while (row := take_ticket(counter)) < depth * height:
-        z, y = divmod(row, height)
+    while True:
+        z, y = divmod(take_ticket(counter), height)
+        if z >= depth:
+            return
         pixels, planes = source[0] + z * source[1] + y * source[2], target[0] + z * target[2] + y * target[3]
         call(transpose, (pixels, source[3], width, channels, planes, target[1]))

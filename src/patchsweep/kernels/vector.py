@@ -127,10 +127,8 @@ class Vector(Value):
         """Keeps a NaN in `self`."""
         return (self > bound).choose(bound, self)
 
-    def maximum(self, other: "Vector") -> "Vector":
-        """Keeps a NaN on either side, as max pooling does."""
-        is_nan = Vector(self.builder, self.builder.fcmp_unordered("uno", other.ir, other.ir))
-        return is_nan.choose(other, self.at_least(other))
+    either_is_nan = _operator("fcmp_unordered", "uno")
+    __or__ = _operator("or_")
 
     def power_of_two(self) -> "Vector":
         """2 ** self, for whole numbers from -126 to 127."""

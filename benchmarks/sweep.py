@@ -1,0 +1,130 @@
+"""Time Sweeper beside patch-by-patch PyTorch and the hand-dilated network on PyTorch and ONNX Runtime.
+
+    python benchmarks/sweep.py [NETWORK ...] [--size N] [--rounds N] [--image FILE]
+
+Every engine gets the same float32 image and threads, and is checked against float64 patches. The engines take turns,
+and each one's median counts. The peers are given the image already padded and in their own memory layout.
+"""
+
+import argparse
+import copy
+import io
+import math
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+
+import networks
+import numpy as np
+import onnxruntime
+import torch
+from torch import nn
+
+import patchsweep as ps
+
+SIZES = {"wide100": 256, "scene46": 768, "vgg52": 1024, "membrane95": 1024, "volume24": 96}
+CHECKED_PIXELS = 48
+TOLERANCE = 1e-4
+
+
+def dilate_by_hand(net: nn.Sequential, channels: int, patch: tuple[int, ...]) -> nn.Module:
+    """The dense network as someone would write it: strides become dilations, and dense layers convolutions."""
+    layers, step, example = [], 1, torch.zeros(1, channels, *patch)
+    convolution = getattr(nn, f"Conv{len(patch)}d")
+    for layer in copy.deepcopy(net):
+        if isinstance(layer, nn.Flatten):
+            continue
+        if isinstance(layer, nn.Linear):
+            dense = convolution(example.shape[1], layer.out_features, example.shape[2:])
+            dense.load_state_dict({"weight": layer.weight.view(dense.weight.shape), "bias": layer.bias})
+            layer = dense
+        example = layer(example)
+        if isinstance(layer, nn.BatchNorm2d):
+            layers[-1] = nn.utils.fuse_conv_bn_eval(layers[-1].eval(), layer)
+            continue
+        if isinstance(layer, convolution):
+            layer.dilation = (step,) * len(patch)
+        elif isinstance(layer, nn.MaxPool2d | nn.MaxPool3d):
+            layer.dilation, layer.stride, step = step, 1, step * layer.stride
+        elif isinstance(layer, nn.ReLU):
+            layer.inplace = True
+        layers.append(layer)
+    return nn.Sequential(*layers).eval()
+
+
+def onnx_session(dense: nn.Module, padded: torch.Tensor) -> onnxruntime.InferenceSession:
+    model = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(dense, (padded,), model, input_names=["image"], dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    return onnxruntime.InferenceSession(model.getvalue(), options, providers=["CPUExecutionProvider"])
+
+
+def make_image(channels: int, size: tuple[int, ...], path: str | None) -> np.ndarray:
+    if path is None:
+        return np.random.default_rng(0).standard_normal((channels, *size), np.float32)
+    picture = ps.open_image(path)[...].astype(np.float32)
+    indices = [np.arange(wanted) % held for wanted, held in zip((channels, *size), picture.shape, strict=True)]
+    return picture[np.ix_(*indices)] / picture.max()
+
+
+@torch.no_grad()
+def compare(name: str, side: int, rounds: int, path: str | None) -> None:
+    torch.manual_seed(0)
+    net, channels, patch = getattr(networks, name)()
+    net.eval()
+    size = (side,) * len(patch)
+    image = make_image(channels, size, path)
+    padded = torch.from_numpy(np.pad(image, [(0, 0), *((p // 2, (p - 1) // 2) for p in patch)], "reflect"))[None]
+    places = np.random.default_rng(1).integers(0, side, (CHECKED_PIXELS, len(patch)))
+    places[:2] = [[0], [side - 1]]
+    patches = torch.cat([padded[(..., *map(slice, place, place + patch))] for place in places])
+    expected = copy.deepcopy(net).double()(patches.double()).numpy()
+
+    layout = torch.channels_last if len(patch) == 2 else torch.channels_last_3d
+    dense = dilate_by_hand(net, channels, patch)
+    session = onnx_session(dense, padded)
+    dense, laid_out = dense.to(memory_format=layout), padded.contiguous(memory_format=layout)
+    began = time.perf_counter()
+    sweeper = ps.Sweeper(net, patch)
+    sweeper(image)
+    first_call = time.perf_counter() - began
+    engines: dict[str, Callable[[], np.ndarray]] = {
+        "patch by patch": lambda: net(patches).numpy(),
+        "PyTorch, dilated": lambda: dense(laid_out)[0].numpy(),
+        "ONNX Runtime": lambda: session.run(None, {"image": padded.numpy()})[0][0],
+        "patchsweep": lambda: sweeper(image),
+    }
+    rates: dict[str, list[float]] = {engine: [] for engine in engines}
+    errors = dict.fromkeys(engines, 0.0)
+    for _ in range(rounds + 1):  # the first round warms up
+        for engine, run in engines.items():
+            time.sleep(0.2)  # the last engine's threads spin for a while
+            began = time.perf_counter()
+            result = run()
+            seconds = time.perf_counter() - began
+            is_map = result.ndim > 2
+            values = result[(slice(None), *places.T)].T if is_map else result
+            rates[engine].append((math.prod(size) if is_map else len(places)) / seconds)
+            errors[engine] = np.maximum(errors[engine], abs(values - expected).max() / abs(expected).max())
+            del result
+    speeds = {engine: statistics.median(rate[1:]) for engine, rate in rates.items()}
+    print(f"\n{name}\n{sweeper.plan(image.shape)}\nfirst call, with preparation: {first_call:.1f} s")
+    for engine, speed in speeds.items():
+        print(f"  {engine:18}{speed / 1e3:10.2f} kpx/s   error {errors[engine]:.0e}")
+    if wrong := [engine for engine, error in errors.items() if not error <= TOLERANCE]:
+        raise SystemExit(f"wrong values from {', '.join(wrong)}")
+    print(f"  {speeds.pop('patchsweep') / max(speeds.values()):.2f}x the fastest peer", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("networks", nargs="*", default=list(SIZES), help=", ".join(SIZES))
+    parser.add_argument("--size", type=int, help="pixels on each axis")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--image", help="a picture to repeat over the 2D input, in place of noise")
+    arguments = parser.parse_args()
+    for network in arguments.networks:
+        compare(network, arguments.size or SIZES[network], arguments.rounds, arguments.image)

@@ -1,0 +1,114 @@
+"""Build a graph from traced tensors, turning any reshaping and slicing between layers into crops and selections."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchsweep.geometry import Shape
+from patchsweep.graph.table import Node, Window
+
+BATCH = 2  # two example patches show whether an operation mixes them
+
+
+class Unshareable(Exception):
+    """Why patches can't share an operation, as the end of a sentence that starts with the layer's name."""
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A tensor of the example run, whose elements are those of a node's (BATCH, C, *S) result.
+
+    Views are not interpreted. Each is applied to `order`, the flat position of every element; None means in order.
+    """
+
+    node: int
+    shape: Shape
+    order: Tensor | None = None
+
+    def positions(self) -> Tensor:
+        return torch.arange(math.prod(self.shape)).view(self.shape) if self.order is None else self.order
+
+    def rearranged(self, order: Tensor) -> "Traced":
+        return Traced(self.node, tuple(order.shape), order)
+
+    def moved(self, source: int, destination: int) -> "Traced":
+        same = source % len(self.shape) == destination % len(self.shape)
+        return self if same else self.rearranged(self.positions().movedim(source, destination))
+
+    def flattened(self) -> "Traced":
+        if self.shape[:1] != (BATCH,):
+            raise Unshareable("does not keep one row for each patch")
+        return self.rearranged(self.positions().reshape(BATCH, -1))
+
+
+class Builder:
+    """The nodes so far. `layer` and `module` name the place in the network that is running."""
+
+    def __init__(self, channels: int, patch: Shape) -> None:
+        self.rank = len(patch)
+        self.layer, self.module = "the input", ""
+        self.nodes = [Node("input", self.layer, (), channels, patch, self.point())]
+
+    def point(self, **window: Any) -> Window:
+        return Window.of((1,) * self.rank, **window)
+
+    def add(self, op: str, *inputs: int, **fields: Any) -> int:
+        """Append a node. Fields that are left out are those of a per-pixel operation on the first input."""
+        first = self.nodes[inputs[0]]
+        fields = {"channels": first.channels, "size": first.size, "window": self.point()} | fields
+        fields["tensors"] = {key: value for key, value in fields.get("tensors", {}).items() if value is not None}
+        self.nodes.append(Node(op, self.layer, inputs, **fields))
+        return len(self.nodes) - 1
+
+    def as_map(self, value: Traced) -> int:
+        """A node whose result is `value`, taken as (BATCH, C, *S) or, with no spatial extent, as (BATCH, C)."""
+        node = self.nodes[value.node]
+        whole = (node.channels, *node.size)
+        if value.order is None and value.shape[1:] == whole:
+            return value.node
+        first, second = value.flattened().positions().numpy()
+        if first.max() >= math.prod(whole) or not np.array_equal(first + math.prod(whole), second):
+            raise Unshareable("mixes the patches of a batch")
+        channel, *places = np.unravel_index(first.reshape(value.shape[1:] or 1), whole)
+        if math.prod(value.shape[2:]) == 1:
+            return self._as_vector(value.node, channel.ravel(), np.reshape(places, (self.rank, -1)))
+        size = value.shape[2:]
+        if len(size) == self.rank:
+            offset = [place.flat[0] for place in places]
+            stride = [max(np.ptp(place) // max(count - 1, 1), 1) for place, count in zip(places, size, strict=True)]
+            grid = np.indices(size, sparse=True)
+            regular = all((p == o + s * g).all() for p, o, s, g in zip(places, offset, stride, grid, strict=True))
+            channel = channel.reshape(len(channel), -1)
+            if regular and (channel == channel[:, :1]).all():
+                return self._select(self._crop(value.node, size, offset=offset, stride=stride), channel[:, 0])
+        raise Unshareable("reads a map whose pixels were flipped, transposed or reshaped")
+
+    def _as_vector(self, node: int, channel: np.ndarray, places: np.ndarray) -> int:
+        offset, size = places.min(1), tuple(map(int, np.ptp(places, axis=1) + 1))
+        node = self._crop(node, size, offset=offset)
+        channels = self.nodes[node].channels
+        if math.prod(size) > 1:
+            point = (1,) * self.rank
+            node = self.add("unfold", node, channels=channels * math.prod(size), size=point, window=Window.of(size))
+        return self._select(node, np.ravel_multi_index((channel, *(places - offset[:, None])), (channels, *size)))
+
+    def _crop(self, node: int, size: Shape, **window: Any) -> int:
+        return node if size == self.nodes[node].size else self.add("crop", node, size=size, window=self.point(**window))
+
+    def _select(self, node: int, channels: np.ndarray) -> int:
+        if np.array_equal(channels, np.arange(self.nodes[node].channels)):
+            return node
+        return self.add("select", node, channels=len(channels), options={"channels": channels.tolist()})
+
+    def whole_map_order(self, value: Traced) -> Tensor | None:
+        """If each row of a (BATCH, F) value holds all of its patch's map, the column of each element of the map."""
+        node = self.nodes[value.node]
+        count = node.channels * math.prod(node.size)
+        if value.shape != (BATCH, count):
+            return None
+        columns = value.positions()[0].argsort()
+        return columns if value.positions()[:, columns].flatten().equal(torch.arange(BATCH * count)) else None

@@ -1,0 +1,149 @@
+"""What each operation of the graph computes, in PyTorch's own operators."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from patchsweep.geometry import Region, Shape, minus, plus, times
+from patchsweep.graph.table import Graph, Node
+
+# Functions of one value, with their arguments after the first and those arguments' defaults.
+ELEMENTWISE: dict[str, dict[str, Any]] = {
+    **{name: {} for name in ("relu", "relu6", "silu", "mish", "selu", "hardswish", "hardsigmoid", "logsigmoid")},
+    **{name: {} for name in ("tanh", "sigmoid", "softsign", "tanhshrink", "detach")},
+    **{name: {} for name in ("abs", "neg", "exp", "log", "log1p", "sqrt", "rsqrt", "square", "sin", "cos", "erf")},
+    "leaky_relu": {"negative_slope": 0.01},
+    "elu": {"alpha": 1.0},
+    "celu": {"alpha": 1.0},
+    "gelu": {"approximate": "none"},
+    "softplus": {"beta": 1.0, "threshold": 20.0},
+    "hardtanh": {"min_val": -1.0, "max_val": 1.0},
+    "hardshrink": {"lambd": 0.5},
+    "softshrink": {"lambd": 0.5},
+    "threshold": {"threshold": None, "value": None},
+    "rrelu": {"lower": 1 / 8, "upper": 1 / 3},
+    "clamp": {"min": None, "max": None},
+    "pow": {"exponent": None},
+}
+# Functions of one pixel's channels.
+CHANNELWISE: dict[str, Callable[..., Tensor]] = {
+    "softmax": lambda x: x.softmax(1),
+    "log_softmax": lambda x: x.log_softmax(1),
+    "softmin": lambda x: functional.softmin(x, 1),
+    "normalize": lambda x, p, eps: functional.normalize(x, p, 1, eps),
+    "local_response_norm": functional.local_response_norm,
+    "layer_norm": lambda x, eps: functional.layer_norm(x.movedim(1, -1), x.shape[1:2], eps=eps).movedim(-1, 1),
+}
+ARITHMETIC: dict[str, Callable[[Any, Any], Tensor]] = {
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "div": torch.div,
+    "maximum": torch.maximum,
+    "minimum": torch.minimum,
+}
+
+
+def _per_channel(values: Tensor, like: Tensor) -> Tensor:
+    return values.to(like).reshape(-1, *[1] * (like.ndim - 2))
+
+
+def _output_size(node: Node, x: Tensor) -> Shape:
+    span = node.window.reads((1,) * len(node.size)).shape
+    return tuple(extra // step + 1 for extra, step in zip(minus(x.shape[2:], span), node.window.stride, strict=True))
+
+
+def _shifted(node: Node, x: Tensor) -> list[Tensor]:
+    """One view of `x` for each cell of the node's window."""
+    window, size = node.window, _output_size(node, x)
+    corners = (times(cell, window.dilation) for cell in itertools.product(*map(range, window.kernel)))
+    stops = times(size, window.stride)
+    return [x[(..., *map(slice, corner, plus(corner, stops), window.stride))] for corner in corners]
+
+
+def _conv(node: Node, x: Tensor) -> Tensor:
+    convolve, window = getattr(functional, f"conv{x.ndim - 2}d"), node.window
+    weight, bias = node.tensors["weight"], node.tensors.get("bias")
+    return convolve(x, weight, bias, window.stride, 0, window.dilation, node.options["groups"])
+
+
+def _max_pool(node: Node, x: Tensor) -> Tensor:
+    window = node.window
+    return getattr(functional, f"max_pool{x.ndim - 2}d")(x, window.kernel, window.stride, 0, window.dilation)
+
+
+def _sum_pool(node: Node, x: Tensor) -> Tensor:
+    """PyTorch's average pooling has no dilation. Summing one axis at a time also takes fewer additions."""
+    window = node.window
+    for axis, (kernel, stride, dilation) in enumerate(zip(window.kernel, window.stride, window.dilation, strict=True)):
+        x = x.unfold(axis + 2, (kernel - 1) * dilation + 1, stride)[..., ::dilation].sum(-1)
+    return x * node.options["scale"]
+
+
+def _batch_norm(node: Node, x: Tensor) -> Tensor:
+    tensors, options = node.tensors, node.options
+    statistics = tensors["mean"], tensors["variance"], tensors.get("weight"), tensors.get("bias")
+    return functional.batch_norm(x, *statistics, options.get("training", False), options["momentum"], options["eps"])
+
+
+def _dropout(node: Node, x: Tensor) -> Tensor:
+    drop = getattr(torch, node.options["function"])
+    return drop(x, node.options["p"], True) if node.options.get("training") else x
+
+
+def _elementwise(node: Node, x: Tensor) -> Tensor:
+    name = node.options["function"]
+    return (getattr(functional, name, None) or getattr(torch, name))(x, **node.options["arguments"])
+
+
+def _arithmetic(node: Node, *operands: Tensor) -> Tensor:
+    if "constant" in node.tensors:
+        operands = (operands[0], _per_channel(node.tensors["constant"], operands[0]))
+    return ARITHMETIC[node.options["function"]](*(operands[::-1] if node.options["reversed"] else operands))
+
+
+OPERATORS: dict[str, Callable[..., Tensor]] = {
+    "conv": _conv,
+    "max_pool": _max_pool,
+    "sum_pool": _sum_pool,
+    "batch_norm": _batch_norm,
+    "dropout": _dropout,
+    "elementwise": _elementwise,
+    "arithmetic": _arithmetic,
+    "prelu": lambda node, x: functional.prelu(x, node.tensors["weight"]),
+    "channelwise": lambda node, x: CHANNELWISE[node.options["function"]](x, **node.options["arguments"]),
+    "concat": lambda node, *parts: torch.cat(parts, 1),
+    "crop": lambda node, x: _shifted(node, x)[0],
+    "select": lambda node, x: x[:, node.options["channels"]],
+    "unfold": lambda node, x: torch.stack(_shifted(node, x), 2).flatten(1, 2),
+}
+
+
+def apply(node: Node, inputs: list[Tensor], size: Shape) -> Tensor:
+    """The first `size` outputs of a node, from (N, C, *S) inputs that may reach further than it needs."""
+    needed = node.window.reads(size)
+    return OPERATORS[node.op](node, *(x if Region.of(x.shape[2:]) == needed else x[needed.index] for x in inputs))
+
+
+def evaluate(graph: Graph, x: Tensor) -> Tensor:
+    """Run a bound graph. Along an axis where `x` is larger than the patch, the graph must be dense."""
+    extra = minus(x.shape[2:], graph.patch)
+    consumers = graph.consumers()
+    values = {0: x}
+    for number, node in enumerate(graph.nodes[1:], 1):
+        values[number] = apply(node, [values[source] for source in node.inputs], plus(node.size, extra))
+        for source in set(node.inputs):
+            if consumers[source][-1] == number:
+                del values[source]
+    return values[len(graph.nodes) - 1]
+
+
+def multiply_adds(graph: Graph, extra: Shape) -> int:
+    """The convolutions' direct work on an input that is `extra` larger than the patch."""
+    convolutions = (node for node in graph.nodes if node.op == "conv")
+    return sum(node.tensors["weight"].numel() * math.prod(plus(node.size, extra)) for node in convolutions)

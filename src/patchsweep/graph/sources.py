@@ -1,0 +1,71 @@
+"""Where a captured graph's tensors come from, so that it follows the network's parameters as they change."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from patchsweep.graph.table import Graph, Node
+
+
+@dataclass(frozen=True)
+class Member:
+    """A parameter or buffer of the network, by its dotted name."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A tensor that `forward` computes from members alone, such as a normalised weight."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any] = field(default_factory=dict)
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `change` to everything inside nested lists, tuples and dicts."""
+    if isinstance(value, dict):
+        return {key: map_leaves(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map_leaves(change, item) for item in value)
+    return change(value)
+
+
+def resolve(source: Any, net: nn.Module) -> Any:
+    if isinstance(source, Member):
+        owner, _, name = source.path.rpartition(".")
+        return getattr(net.get_submodule(owner), name)
+    if isinstance(source, Derived):
+        arguments, keywords = map_leaves(lambda leaf: resolve(leaf, net), (source.arguments, source.keywords))
+        return source.function(*arguments, **keywords)
+    return source
+
+
+def bind(graph: Graph, net: nn.Module) -> Graph:
+    """The graph with the network's own tensors, in eval mode. Gradients reach the parameters."""
+    return graph.map_tensors(lambda source: resolve(source, net))
+
+
+def snapshot(graph: Graph, net: nn.Module) -> Graph:
+    """The graph with float32 copies of the network's tensors as they are now."""
+    with torch.no_grad():
+        return bind(graph, net).map_tensors(lambda tensor: tensor.detach().to("cpu", torch.float32, copy=True))
+
+
+def follow_mode(graph: Graph, net: nn.Module) -> Graph:
+    """Put batch norm and dropout in training mode where their modules are, for one forward pass."""
+
+    def follow(node: Node) -> Node:
+        if "module" not in node.options or not (module := net.get_submodule(node.options["module"])).training:
+            return node
+        options = node.options | {"training": True}
+        if (batches := getattr(module, "num_batches_tracked", None)) is not None:
+            batches.add_(1)
+            options["momentum"] = 1 / int(batches) if module.momentum is None else module.momentum
+        return replace(node, options=options)
+
+    return Graph(tuple(map(follow, graph.nodes)), graph.patch)

@@ -1,0 +1,82 @@
+"""The layer graph: a table of nodes in running order, from the input to the output."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from patchsweep.geometry import Region, Shape
+
+
+@dataclass(frozen=True)
+class Window:
+    """Output `i` reads the inputs at `offset - padding + i * stride + j * dilation`, for `j` below `kernel`."""
+
+    kernel: Shape
+    stride: Shape
+    dilation: Shape
+    offset: Shape
+    padding: Shape
+
+    @classmethod
+    def of(cls, kernel: Sequence[int], **others: Sequence[int]) -> Self:
+        ones, zeros = (1,) * len(kernel), (0,) * len(kernel)
+        given = {"kernel": kernel, "stride": ones, "dilation": ones, "offset": zeros, "padding": zeros} | others
+        return cls(**{name: tuple(map(int, sizes)) for name, sizes in given.items()})
+
+    def reads(self, size: Shape) -> Region:
+        """The inputs that the first `size` outputs depend on."""
+        axes = zip(size, self.stride, self.kernel, self.dilation, strict=True)
+        span = [(count - 1) * stride + (kernel - 1) * dilation + 1 for count, stride, kernel, dilation in axes]
+        return Region.of(span, self.offset).relative_to(self.padding)
+
+
+@dataclass(frozen=True)
+class Node:
+    """One operation. `channels` and `size` are those of its result for a single patch."""
+
+    op: str
+    name: str  # the layer of the user's network that it came from
+    inputs: tuple[int, ...]
+    channels: int
+    size: Shape
+    window: Window
+    options: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Any] = field(default_factory=dict)  # Sources after capture, tensors once bound
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Node 0 is the input. The last node is the output, and has size 1 on every axis."""
+
+    nodes: tuple[Node, ...]
+    patch: Shape
+
+    @property
+    def channels(self) -> int:
+        return self.nodes[0].channels
+
+    @property
+    def features(self) -> int:
+        return self.nodes[-1].channels
+
+    def consumers(self) -> list[list[int]]:
+        """For each node, the nodes that read it, in order."""
+        readers: list[list[int]] = [[] for _ in self.nodes]
+        for number, node in enumerate(self.nodes):
+            for source in node.inputs:
+                readers[source].append(number)
+        return readers
+
+    def ending_at(self, output: int) -> "Graph":
+        """Keep only what node `output` depends on."""
+        kept = {0, output}
+        for number in range(output, 0, -1):
+            if number in kept:
+                kept.update(self.nodes[number].inputs)
+        renumbered = {old: new for new, old in enumerate(sorted(kept))}
+        nodes = [self.nodes[old] for old in renumbered]
+        return Graph(tuple(replace(n, inputs=tuple(renumbered[old] for old in n.inputs)) for n in nodes), self.patch)
+
+    def map_tensors(self, change: Callable[[Any], Any]) -> "Graph":
+        nodes = (replace(n, tensors={key: change(value) for key, value in n.tensors.items()}) for n in self.nodes)
+        return Graph(tuple(nodes), self.patch)

@@ -1,0 +1,131 @@
+"""The cost model: which ways there are to run a layer, and what each costs in cycles of one core and in bytes.
+
+Nothing is timed, so a plan is the same from run to run. The constants were fitted on Zen 5; only their ratios matter.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from patchsweep.geometry import Shape, ceil_div, round_up
+from patchsweep.kernels.algorithms import Algorithm
+from patchsweep.kernels.layer import FusedLayer, Method, even_block, scratch_size, tile_counts, vectors
+from patchsweep.kernels.product import ROWS
+from patchsweep.kernels.vector import VECTOR_BYTES
+
+_WINOGRAD_TILES = (4, 6, 7, 8)
+_FFT_TILES = (8, 12, 16, 20, 24, 32)
+_MOST_TILE_POINTS = 4096
+_L2, _L3 = 900 << 10, 16 << 20
+_LAUNCH = 100_000  # waking the threads
+
+# Rounding error as a share of the largest value is about _ERROR * noise * sqrt(channels). A tile that is `contrast`
+# times stronger than its weakest window gives that window `contrast` times the error, which must stay in _BUDGET.
+_ERROR, _BUDGET, _LEAST_CONTRAST = 2.7e-8, 6e-5, 4.0
+_MOST_CONTRAST = 64.0
+_MOST_NOISE_ON_PIXELS = 8.0  # pixels may lie on a large offset that the first weights cancel
+
+
+@dataclass(frozen=True)
+class Option:
+    method: Method
+    cycles: float  # summed over the threads, idle time included
+    weight_bytes: int
+    scratch_bytes: int
+
+
+_algorithm = functools.cache(Algorithm)
+
+
+def _direct_algorithm(layer: FusedLayer, size: Shape) -> Algorithm:
+    """Tiles of about 128 outputs in long rows, fewer for wide layers, that divide the map evenly."""
+    wide = max(layer.channels, *(finish.channels for finish in layer.finishes)) > 256
+    most = {1: (128,), 2: (4, 32), 3: (2, 4, 16)}[len(size)]
+    lattice = map(ceil_div, size, layer.dilation)
+    outputs = [ceil_div(n, ceil_div(n, min(m, 16) if wide else m)) for n, m in zip(lattice, most, strict=True)]
+    return _algorithm("direct", tuple(m + k - 1 for m, k in zip(outputs, layer.kernel, strict=True)), layer.kernel)
+
+
+@functools.cache
+def _transforms(kernel: Shape) -> list[Algorithm]:
+    found = []
+    for family, sizes in (("winograd", _WINOGRAD_TILES), ("fft", _FFT_TILES)):
+        tiles = [tuple(size if taps > 1 else 1 for taps in kernel) for size in sizes]
+        if family == "winograd" and len(kernel) == 3:  # three axes of 8 are too noisy, but one or two may not be
+            tiles += [tuple(n if taps > 1 else 1 for n, taps in zip(mix, kernel, strict=True)) for mix in ((6, 6, 8), (4, 6, 6))]
+        for tile in dict.fromkeys(tiles):
+            fits = all(size > taps or size == 1 for size, taps in zip(tile, kernel, strict=True))
+            if fits and 1 < math.prod(tile) <= _MOST_TILE_POINTS:
+                found.append(_algorithm(family, tile, kernel))
+    return found
+
+
+def _product_cycles(depth: int, outputs: int) -> float:
+    """For one row. Two multiply-adds issue each cycle, unless a single vector of outputs leaves them short of loads."""
+    count = vectors(outputs)
+    return (depth + 2) * count * (0.65 if count == 1 else 0.5)
+
+
+def _tile_cycles(layer: FusedLayer, algorithm: Algorithm) -> float:
+    """The work on one tile whose data are all in the cache."""
+    outputs, pixels = layer.finishes[0].channels, math.prod(algorithm.outputs)
+    cycles = 300 + math.prod(algorithm.tile) * (2 + vectors(layer.channels) * (4 + 2.5 * len(layer.window)))
+    if algorithm.products:
+        transforms = (vectors(layer.channels) + vectors(outputs)) * (3 + len(algorithm.tile))
+        cycles += algorithm.products * (transforms + _product_cycles(layer.channels, outputs))
+    elif layer.weight is not None:
+        cycles += round_up(pixels, ROWS) * _product_cycles(layer.weight[0].size, outputs)
+    for finish in layer.finishes:
+        head = 0 if finish.matrix is None else _product_cycles(finish.matrix.shape[1], finish.channels)
+        cycles += pixels * (head + 6 * vectors(finish.channels))
+    return cycles
+
+
+def _methods(algorithm: Algorithm, weight_bytes: int, contrast: float) -> Iterator[Method]:
+    """Small blocks stay in the cache. Large weights need large blocks, to be read from memory less often."""
+    large = weight_bytes > _L3
+    yield from (Method(algorithm, block, False, contrast) for block in ((24, 64, 128) if large else (8, 24)))
+    if large:
+        yield from (Method(algorithm, block, True, contrast) for block in (64, 256))
+
+
+def _transform_cycles(layer: FusedLayer, method: Method, weight_bytes: int, tiles: int, threads: int) -> float:
+    """The cycles that a transform method spends on top of its tiles' own: memory traffic, padding and idle threads."""
+    algorithm, outputs = method.algorithm, layer.finishes[0].channels
+    block = even_block(tiles, method, threads)
+    blocks = ceil_div(tiles, block)
+    spectrum = algorithm.products * (vectors(layer.channels) + vectors(outputs)) * VECTOR_BYTES
+    working = block * spectrum * 0.6
+    traffic = blocks * weight_bytes * (weight_bytes + working > _L2)
+    traffic += tiles * spectrum * (3 if method.shared else 2) * min(max(working / _L2 - 0.5, 0), 1)
+    cycles = traffic * (0.04 if weight_bytes + 2 * working < _L3 else 0.08)
+    cycles += (round_up(tiles, ROWS) - tiles) * algorithm.products * _product_cycles(layer.channels, outputs)
+    if method.shared:
+        return cycles + 3 * blocks * threads * _LAUNCH
+    busiest = min(ceil_div(blocks, threads) * block, tiles)
+    return cycles + max(busiest * threads - tiles, 0) * (cycles / tiles + _tile_cycles(layer, algorithm))
+
+
+def options(layer: FusedLayer, size: Shape, threads: int, reads_pixels: bool) -> list[Option]:
+    """Every accurate way to compute `size` outputs of a layer. The first is direct."""
+    matrices = [layer.weight, *(finish.matrix for finish in layer.finishes)]
+    # The direct weights are always there, for the tiles that can't be transformed. Their offset table is int64.
+    direct_bytes = sum(m[0].size * (vectors(len(m)) * VECTOR_BYTES + 8) for m in matrices if m is not None)
+    found = []
+    for algorithm in [_direct_algorithm(layer, size), *_transforms(layer.kernel)]:
+        tiles = math.prod(tile_counts(size, algorithm.outputs, layer.dilation))
+        cycles = tiles * _tile_cycles(layer, algorithm) + threads * _LAUNCH
+        if not algorithm.products:
+            method = Method(algorithm, 4)
+            cycles += tiles * direct_bytes * 0.04 * (direct_bytes > _L2)
+            found.append(Option(method, cycles, direct_bytes, scratch_size(layer, method, threads)))
+            continue
+        contrast = min(_BUDGET / (_ERROR * algorithm.noise * math.sqrt(max(layer.channels, 16))), _MOST_CONTRAST)
+        if contrast < _LEAST_CONTRAST or (reads_pixels and algorithm.noise > _MOST_NOISE_ON_PIXELS):
+            continue
+        weight_bytes = algorithm.products * layer.channels * vectors(layer.finishes[0].channels) * VECTOR_BYTES
+        for method in _methods(algorithm, weight_bytes, contrast):
+            total = cycles + _transform_cycles(layer, method, weight_bytes, tiles, threads)
+            found.append(Option(method, total, direct_bytes + weight_bytes, scratch_size(layer, method, threads)))
+    return found

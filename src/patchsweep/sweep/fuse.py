@@ -1,0 +1,189 @@
+"""Group a dense graph's nodes into steps: fused layers for the kernels, views, and PyTorch's operators for the rest."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from patchsweep.geometry import Shape, times
+from patchsweep.graph.table import Graph, Node
+from patchsweep.kernels.layer import Finish, FusedLayer
+
+_MOST_CELLS = 64  # a larger pooling window is left to PyTorch
+_MOST_CELLS_BEFORE_CONV = 9  # overlapping tiles pool some pixels twice, which pays only for a small window
+_LARGEST_HEAD = 1 << 16  # weights of a 1x1 convolution that stay in the cache from tile to tile
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+
+# PyTorch's activations as the kernels' activations and their parameters.
+_ACTIVATIONS: dict[str, Callable[..., tuple[str, Any, Any] | None]] = {
+    "relu": lambda: ("clamp", 0, math.inf),
+    "relu6": lambda: ("clamp", 0, 6),
+    "hardtanh": lambda min_val, max_val: ("clamp", min_val, max_val),
+    "clamp": lambda min, max: ("clamp", -math.inf if min is None else min, math.inf if max is None else max),
+    "leaky_relu": lambda negative_slope: ("leaky", negative_slope, 0),
+    "abs": lambda: ("leaky", -1, 0),
+    "elu": lambda alpha: ("elu", alpha, 1),
+    "selu": lambda: ("elu", _SELU_SCALE * _SELU_ALPHA, _SELU_SCALE),
+    "tanh": lambda: ("tanh", 0, 0),
+    "sigmoid": lambda: ("sigmoid", 0, 0),
+    "silu": lambda: ("silu", 0, 0),
+    "gelu": lambda approximate: ("gelu", 0, 0) if approximate == "none" else None,
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    """Computes node `output`'s map from the maps of `inputs`, by `layer` if there is one and else by `node` alone."""
+
+    node: Node
+    output: int
+    inputs: tuple[int, ...]
+    layer: FusedLayer | None = None
+    reads_pixels: bool = False  # no convolution lies before it
+
+    @property
+    def is_view(self) -> bool:
+        return self.node.op == "crop" and self.layer is None
+
+
+def _affine(node: Node) -> tuple[Any, Any] | None:
+    """(scale, shift) if that is all that the node does in eval mode."""
+    tensors = {key: tensor.double().numpy() for key, tensor in node.tensors.items()} if node.op != "conv" else {}
+    if node.op == "dropout":
+        return 1.0, 0.0
+    if node.op == "batch_norm":
+        scale = tensors.get("weight", 1.0) / np.sqrt(tensors["variance"] + node.options["eps"])
+        return scale, tensors.get("bias", 0.0) - scale * tensors["mean"]
+    if node.op != "arithmetic" or "constant" not in tensors:
+        return None
+    constant = tensors["constant"]
+    match node.options["function"], node.options["reversed"]:
+        case "add", _:
+            return 1.0, constant
+        case "mul", _:
+            return constant, 0.0
+        case "sub", reverse:
+            return (-1.0, constant) if reverse else (1.0, -constant)
+        case "div", False if constant.all():
+            return 1 / constant, 0.0
+    return None
+
+
+def _as_finish(node: Node) -> Finish | None:
+    """The node as per-pixel work that a kernel can do on a tile."""
+    if affine := _affine(node):
+        return Finish(node.channels, None, *affine)
+    if node.op == "prelu":
+        return Finish(node.channels, activation="leaky", parameters=(node.tensors["weight"].numpy(), 0))
+    if node.op == "elementwise" and node.options["function"] in _ACTIVATIONS:
+        found = _ACTIVATIONS[node.options["function"]](**node.options["arguments"])
+        return found and Finish(node.channels, activation=found[0], parameters=found[1:])
+    if _is_plain_conv(node) and math.prod(node.window.kernel) == 1 and node.tensors["weight"].numel() <= _LARGEST_HEAD:
+        return Finish(node.channels, node.tensors["weight"].flatten(1).numpy(), shift=_bias(node))
+    return None
+
+
+def _never_decreases(finish: Finish) -> bool:
+    rising = finish.activation in ("identity", "clamp", "tanh", "sigmoid") or (
+        finish.activation in ("leaky", "elu") and np.all(np.greater(finish.parameters[0], 0))
+    )
+    return bool(rising and finish.matrix is None and np.all(np.greater(finish.scale, 0)))
+
+
+def _extend(finishes: list[Finish], finish: Finish) -> None:
+    last = finishes[-1]
+    if finish.matrix is None and last.activation == "identity":
+        scale, shift = last.scale * finish.scale, last.shift * finish.scale + finish.shift
+        finishes[-1] = replace(finish, matrix=last.matrix, scale=scale, shift=shift)
+    elif finish.matrix is not None or finish.activation != "identity" or np.any(finish.scale != 1) or np.any(finish.shift):
+        finishes.append(finish)
+
+
+def _is_plain_conv(node: Node) -> bool:
+    return node.op == "conv" and node.options["groups"] == 1
+
+
+def _bias(node: Node) -> np.ndarray:
+    return node.tensors.get("bias", torch.zeros(1)).numpy()
+
+
+def _cells(node: Node) -> list[Shape]:
+    """The offsets in a pooling node's window; none for any other node."""
+    if node.op not in ("max_pool", "sum_pool"):
+        return []
+    return [times(cell, node.window.dilation) for cell in itertools.product(*map(range, node.window.kernel))]
+
+
+class _Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self.nodes, self.consumers = graph.nodes, graph.consumers()
+        self.taken: set[int] = set()  # done by an earlier step
+        self.hoisted: set[int] = set()  # done before the max pooling that they follow
+
+    def following(self, number: int) -> int | None:
+        """The only node that reads this one, if it reads nothing else."""
+        readers = self.consumers[number]
+        return readers[0] if len(readers) == 1 and len(self.nodes[readers[0]].inputs) == 1 else None
+
+    def past_hoisted(self, number: int) -> int:
+        while (after := self.following(number)) in self.hoisted:
+            number = after
+        return number
+
+    def start_layer(self, number: int) -> tuple[FusedLayer, Node, int] | None:
+        """A layer that starts at this node, the node that names it, and the last node that it holds so far."""
+        node = self.nodes[number]
+        channels, ones, cells = self.nodes[node.inputs[0]].channels, (1,) * len(node.size), _cells(node)
+        layer = FusedLayer(channels, ones, [Finish(channels, scale=node.options.get("scale", 1.0))], window=cells)
+        if 0 < len(cells) <= _MOST_CELLS:
+            layer.pool = node.op.removesuffix("_pool")
+            number = self.past_hoisted(number)
+            after = self.following(number)
+            if after is None or len(cells) > _MOST_CELLS_BEFORE_CONV or not _is_plain_conv(self.nodes[after]):
+                return layer, node, number
+            self.taken.add(after)
+            number, node = after, self.nodes[after]
+        if _is_plain_conv(node):
+            layer.weight, layer.dilation = node.tensors["weight"].numpy(), node.window.dilation
+            layer.finishes = [Finish(node.channels, scale=layer.finishes[0].scale, shift=_bias(node))]
+        elif finish := _as_finish(node):
+            layer.finishes = [finish]
+        else:
+            return None
+        return layer, node, number
+
+    def grow(self, layer: FusedLayer, number: int) -> int:
+        """Add the per-pixel work that follows, and return the last node that the layer then holds."""
+        while (after := self.following(number)) is not None and (finish := _as_finish(self.nodes[after])):
+            _extend(layer.finishes, finish)
+            self.taken.add(after)
+            number = after
+        # A rising function commutes with a maximum. Doing it first lets the pooling join the next convolution.
+        if after is not None and self.nodes[after].op == "max_pool" and len(_cells(self.nodes[after])) <= _MOST_CELLS:
+            while (after := self.following(after)) is not None and (finish := _as_finish(self.nodes[after])):
+                if not _never_decreases(finish):
+                    break
+                _extend(layer.finishes, finish)
+                self.hoisted.add(after)
+        return number
+
+
+def fuse(graph: Graph, kernels: bool = True) -> list[Step]:
+    """The steps that run a dense graph of float32 tensors. Without `kernels`, all are PyTorch's."""
+    fuser, steps = _Fuser(graph), []
+    raw = {0}
+    for number, node in enumerate(graph.nodes[1:], 1):
+        if node.op != "conv" and raw.intersection(node.inputs):
+            raw.add(number)
+        if number in fuser.taken or number in fuser.hoisted:
+            continue
+        if kernels and (started := fuser.start_layer(number)):
+            layer, named, last = started
+            steps.append(Step(named, fuser.grow(layer, last), node.inputs, layer, node.inputs[0] in raw))
+        else:
+            steps.append(Step(node, number, node.inputs))
+    return steps

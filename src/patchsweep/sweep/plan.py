@@ -1,0 +1,164 @@
+"""Choose a tile and a method for each layer, within a memory budget. A plan is data, and reads no pixels."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from patchsweep.errors import ArgumentError, whole_number
+from patchsweep.geometry import Shape, ceil_div, show_shape
+from patchsweep.graph.dense import rewrite
+from patchsweep.graph.operators import multiply_adds
+from patchsweep.graph.table import Graph
+from patchsweep.kernels.layer import Method
+from patchsweep.kernels.weights import WORKING_BYTES
+from patchsweep.sweep import cost
+from patchsweep.sweep.arena import allocate, arena_length, map_size
+from patchsweep.sweep.fuse import Step, fuse
+
+METHODS = ("auto", "direct", "winograd", "fft", "torch")
+DEFAULT_MEMORY = 4 * 10**9
+_MOST_TILE_PIXELS = 1 << 23
+_SMALL_ARENA = 32 << 20  # smaller tiles than fill this only add halo
+_CYCLES_PER_BYTE = 0.3  # to clear fresh memory or transform weights, spread over a few images
+_PRICES = (0, 1e-3, 4e-3, 0.016, 0.064, 0.25, 1, 4, 16, 1e9)  # share of the time given up to save the whole budget
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def parse_memory(memory: Any) -> int:
+    """Bytes, from a number or from text such as "2GB" or "512 MiB"."""
+    if not isinstance(memory, str):
+        return whole_number("memory", int(memory) if isinstance(memory, float) and memory.is_integer() else memory)
+    match = re.fullmatch(r"\s*([0-9]{1,18}(?:\.[0-9]*)?)\s*(?:([kmgt])(i?))?b?\s*", memory.lower())
+    if not match:
+        raise ArgumentError(f"memory={memory!r} must be bytes or a size such as '500MB' or '2GiB'")
+    return whole_number("memory", int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""]))
+
+
+def show_bytes(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How an image of `shape` will be swept. `methods` has an entry for each step: None where no kernel runs."""
+
+    shape: Shape
+    tile: Shape
+    threads: int
+    names: tuple[str, ...]
+    methods: tuple[Method | None, ...]
+    memory: int
+    scratch_bytes: int
+    cycles: float
+    work_saved: float  # multiply-adds patch by patch, over those of the dense network with its halos
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(map(ceil_div, self.shape[1:], self.tile))
+
+    def __str__(self) -> str:
+        width = max(map(len, self.names), default=0)
+        layers = [
+            f"  {name:{width}}  {method.algorithm if method else 'torch'}"
+            for name, method in zip(self.names, self.methods, strict=True)
+        ]
+        lines = [
+            f"image {show_shape(self.shape)}: {self.tiles} x tile {show_shape(self.tile)}, {self.threads} threads",
+            *layers,
+            f"memory {show_bytes(self.memory)}",
+            f"work saved by sharing: {self.work_saved:.0f} times fewer multiply-adds than patch by patch",
+        ]
+        return "\n".join(lines)
+
+
+class Planner:
+    """Plans sweeps of one graph of float32 tensors."""
+
+    def __init__(self, graph: Graph, method: str, memory: int | None, tile: Shape | None) -> None:
+        self.graph = rewrite(graph)
+        self.steps = fuse(self.graph, kernels=method != "torch")
+        self._method, self._memory, self._tile = method, memory, tile
+        self._patch_work = multiply_adds(graph, (0,) * len(graph.patch))
+        sizes = [4 * tensor.numel() for node in graph.nodes for tensor in node.tensors.values()]
+        self._fixed_bytes = sum(sizes) + max(sizes, default=0) + 2 * WORKING_BYTES  # packing copies one layer
+
+    def plan(self, shape: Shape, threads: int) -> Plan:
+        budget = self._memory or DEFAULT_MEMORY
+        fitting: list[Plan] = []
+        for tile in self._tiles(shape[1:]):
+            arena = 4 * arena_length(allocate(self.graph, self.steps, tile))
+            if arena > budget and not self._tile and math.prod(tile) > 1:
+                continue
+            plan = self._plan_tile(shape, tile, threads, arena, budget)
+            if plan.memory <= budget:
+                fitting.append(plan)
+                if arena < _SMALL_ARENA and plan.cycles > min(other.cycles for other in fitting) * 1.1:
+                    break
+                if arena < _SMALL_ARENA and plan.memory < budget / 4:
+                    break
+        if fitting:
+            fastest = min(plan.cycles for plan in fitting)
+            return min((plan for plan in fitting if plan.cycles <= 1.02 * fastest), key=lambda plan: plan.memory)
+        if self._memory is None:  # the default is a preference, not a promise
+            return self._plan_tile(shape, plan.tile, threads, arena, 4 * plan.memory)
+        needs = f"tiles of {show_shape(plan.tile)} need {show_bytes(plan.memory)}"
+        raise ArgumentError(f"memory={show_bytes(budget)} is too little for this network: {needs}")
+
+    def _tiles(self, size: Shape) -> Iterator[Shape]:
+        """From large to small, tiles that are as square as the image allows and divide it evenly."""
+        if self._tile:
+            yield tuple(map(min, self._tile, size))
+            return
+        side, previous = float(max(size)), None
+        while previous != (1,) * len(size):
+            tile = tuple(ceil_div(length, ceil_div(length, max(int(side), 1))) for length in size)
+            if tile != previous and math.prod(tile) <= _MOST_TILE_PIXELS:
+                yield tile
+            side, previous = side / 1.15, tile
+
+    def _options(self, step: Step, tile: Shape, threads: int) -> list[cost.Option]:
+        assert step.layer
+        found = cost.options(step.layer, map_size(self.graph, step.output, tile), threads, step.reads_pixels)
+        if self._method == "auto":
+            return found
+        return [option for option in found if option.method.algorithm.family == self._method] or found[:1]
+
+    def _plan_tile(self, shape: Shape, tile: Shape, threads: int, arena: int, budget: int) -> Plan:
+        """The fastest methods that fit beside the maps, or else the smallest."""
+        graph, count = self.graph, math.prod(map(ceil_div, shape[1:], tile))
+
+        def floats(node: int) -> int:
+            return math.prod(map_size(graph, node, tile)) * graph.nodes[node].channels
+
+        library = [sum(map(floats, (step.output, *step.inputs))) for step in self.steps if not (step.layer or step.is_view)]
+        # Outside the arena: the tile as read, padded and preprocessed; its result; PyTorch's copies.
+        fixed = self._fixed_bytes + arena + 24 * floats(0) + 8 * floats(-1) + 16 * max(library, default=0)
+        other_cycles = count * (4 * floats(0) + 2 * floats(-1) + 4 * sum(library) + 10**6)
+        choices = [self._options(step, tile, threads) for step in self.steps if step.layer]
+        fastest = count * sum(min(option.cycles for option in options) for options in choices)
+        for price in _PRICES:
+            per_byte = _CYCLES_PER_BYTE + price * fastest / budget
+            chosen = [
+                min(options, key=lambda o: count * o.cycles + per_byte * (o.weight_bytes + o.scratch_bytes))
+                for options in choices
+            ]
+            scratch = max((option.scratch_bytes for option in chosen), default=0)
+            held = scratch + sum(option.weight_bytes for option in chosen)
+            if fixed + held <= budget:
+                break
+        cycles = count * sum(option.cycles for option in chosen) + other_cycles + _CYCLES_PER_BYTE * (arena + held)
+        methods = iter(option.method for option in chosen)
+        dense_work = count * multiply_adds(graph, tuple(size - 1 for size in tile))
+        return Plan(
+            shape=shape,
+            tile=tile,
+            threads=threads,
+            names=tuple(step.node.name for step in self.steps),
+            methods=tuple(next(methods) if step.layer else None for step in self.steps),
+            memory=fixed + held,
+            scratch_bytes=scratch,
+            cycles=cycles,
+            work_saved=self._patch_work * math.prod(shape[1:]) / dense_work if dense_work else 1.0,
+        )
