@@ -51,7 +51,10 @@ def rewrite(graph: Graph, axes: Sequence[bool] | None = None) -> Graph:
         window = Window.of(
             window.kernel,
             stride=np.where(dense, 1, window.stride).tolist(),
-            dilation=[spread if taps > 1 else 1 for spread, taps in zip(times(window.dilation, before), window.kernel, strict=True)],
+            dilation=[
+                spread if taps > 1 else 1
+                for spread, taps in zip(times(window.dilation, before), window.kernel, strict=True)
+            ],
             offset=times(window.offset, before),
         )
         size = tuple((count - 1) * spread + 1 for count, spread in zip(size, step, strict=True))

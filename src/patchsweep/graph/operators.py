@@ -69,7 +69,7 @@ def _shifted(node: Node, x: Tensor) -> list[Tensor]:
 def _conv(node: Node, x: Tensor) -> Tensor:
     convolve, window = getattr(functional, f"conv{x.ndim - 2}d"), node.window
     weight, bias = node.tensors["weight"], node.tensors.get("bias")
-    return convolve(x, weight, bias, window.stride, 0, window.dilation, node.options["groups"])
+    return convolve(x, weight.to(x), bias, window.stride, 0, window.dilation, node.options["groups"])
 
 
 def _max_pool(node: Node, x: Tensor) -> Tensor:

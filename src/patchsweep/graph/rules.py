@@ -200,7 +200,13 @@ def _batch_norm(
 
 @_rule("dropout", "alpha_dropout", "feature_alpha_dropout", *_ranks("dropout{}d"), with_name=True)
 def _dropout(
-    name: str, builder: Builder, shape: Shape, input: Traced, p: float = 0.5, training: bool = True, inplace: bool = False
+    name: str,
+    builder: Builder,
+    shape: Shape,
+    input: Traced,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
 ) -> Traced:
     if training and p:
         raise Unshareable("drops values at random even in eval mode; pass training=self.training")
@@ -268,7 +274,9 @@ def _arithmetic(name: str, builder: Builder, shape: Shape, input: Any, other: An
     if isinstance(other, Traced):
         if x.shape[2:] != other.shape[2:] or len(x.shape) != len(other.shape):
             raise Unshareable("combines a summary of the whole patch with each of its pixels")
-        x, other = (each if each.shape == shape else each.rearranged(each.positions().expand(shape)) for each in (x, other))
+        x, other = (
+            each if each.shape == shape else each.rearranged(each.positions().expand(shape)) for each in (x, other)
+        )
         return Traced(builder.add("arithmetic", builder.as_map(x), builder.as_map(other), options=options), shape)
     if not isinstance(other, Constant):
         other = Constant(torch.tensor(other, dtype=torch.float64), ())

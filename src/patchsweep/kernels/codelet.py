@@ -73,7 +73,9 @@ def codelet(emit: Callable[..., Any]) -> Callable[..., int]:
     def address(**constants: Any) -> int:
         name = _unique_name(emit.__name__, sorted(constants.items()))
 
-        def routine(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int, k: int, m: int) -> Any:
+        def routine(
+            a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int, k: int, m: int
+        ) -> Any:
             return _emit(name, (a, b, c, d, e, f, g, h, i, j, k, m))
 
         with _lock:

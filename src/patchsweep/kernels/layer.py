@@ -104,7 +104,12 @@ def memory_layout(layer: FusedLayer, method: Method) -> tuple[dict[str, int], in
     start = round_up(method.block, LINE)
     if method.shared:
         results = start + algorithm.products * pitch(inputs)
-        layout |= {"spectra": start, "spectra_pitch": pitch(inputs), "results": results, "results_pitch": pitch(outputs)}
+        layout |= {
+            "spectra": start,
+            "spectra_pitch": pitch(inputs),
+            "results": results,
+            "results_pitch": pitch(outputs),
+        }
         return layout, own, results + algorithm.products * pitch(outputs)
     # Each frequency's results overwrite the spectra of the one before, which halves the cache that a block needs.
     both = pitch(max(inputs, outputs))
@@ -142,7 +147,12 @@ class PreparedLayer:
         job["out_vectors"], job["products"] = vectors(layer.finishes[0].channels), algorithm.products
         job["dilation"], job["tile"] = _lift(layer.dilation), _lift(algorithm.tile)
         job["tile_outputs"], job["product"] = _lift(algorithm.outputs), product()
-        job["gather"] = moves.gather(vectors=vectors(layer.channels), pool=layer.pool, cells=len(layer.window) or 1, guarded=algorithm.products > 0)
+        job["gather"] = moves.gather(
+            vectors=vectors(layer.channels),
+            pool=layer.pool,
+            cells=len(layer.window) or 1,
+            guarded=algorithm.products > 0,
+        )
         deepest = max(layer.channels, *(finish.channels for finish in layer.finishes))
         job["counting"] = self._keep(np.arange(deepest) * 4)
         self._finishes = np.array([self._finish(finish) for finish in layer.finishes], tiled.FINISH)
@@ -162,7 +172,9 @@ class PreparedLayer:
             row[: finish.channels] = values
         parameters = self._keep(table.reshape(-1, count, LANES).swapaxes(0, 1))
         rows = self._keep(np.arange(round_up(math.prod(self.algorithm.outputs), ROWS)) * count * VECTOR_BYTES)
-        weights, depth = (0, 0) if finish.matrix is None else (self._keep(pack_direct(finish.matrix)), len(finish.matrix.T))
+        weights, depth = (
+            (0, 0) if finish.matrix is None else (self._keep(pack_direct(finish.matrix)), len(finish.matrix.T))
+        )
         return weights, depth, count, moves.scatter(vectors=count, activation=finish.activation), parameters, rows
 
     def _prepare_direct(self, weight: np.ndarray) -> None:

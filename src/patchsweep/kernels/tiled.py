@@ -109,7 +109,10 @@ def _start(job: Any, finishes: Any, tile: int, own: int, spectrum: int) -> bool:
     if job.direct_weights:
         values, count = own + job.outputs, job.tile_outputs[0] * job.tile_outputs[1] * job.tile_outputs[2]
         rows, terms, depth, vectors = job.direct_rows, job.direct_terms, job.direct_depth, job.out_vectors
-        call(job.product, (gathered, rows, count, terms, depth, job.direct_weights, vectors, values, vectors * VECTOR_BYTES))
+        call(
+            job.product,
+            (gathered, rows, count, terms, depth, job.direct_weights, vectors, values, vectors * VECTOR_BYTES),
+        )
     _finish(job, finishes, tile, own, values)
     return True
 
@@ -155,7 +158,10 @@ def run(jobs: Any, finishes: Any, phase: int, first: int, stop: int, thread: int
             for row in rows:
                 if not rejected[row]:
                     results, outputs = shared + job.results + row * out_pitch, own + job.outputs
-                    call(job.inverse, (results, job.results_pitch, outputs, out_pitch, job.out_vectors, own + job.scratch))
+                    call(
+                        job.inverse,
+                        (results, job.results_pitch, outputs, out_pitch, job.out_vectors, own + job.scratch),
+                    )
                     _finish(job, finishes, base + row, own, outputs)
 
 

@@ -5,17 +5,11 @@ import torch
 
 from patchsweep.geometry import round_up
 from patchsweep.kernels.algorithms import Algorithm
+from patchsweep.kernels.memory import aligned_zeros
 from patchsweep.kernels.product import pack
 from patchsweep.kernels.vector import LANES
 
-_PAGE = 4096
 WORKING_BYTES = 1 << 21  # the float64 products in flight while weights are transformed
-
-
-def aligned_zeros(count: int) -> np.ndarray:
-    """Float32 zeros that start on a page, so that no vector straddles two cache lines."""
-    buffer = np.zeros(count + _PAGE // 4, np.float32)
-    return buffer[-buffer.ctypes.data % _PAGE // 4 :][:count]
 
 
 def pack_direct(weight: np.ndarray) -> np.ndarray:

@@ -28,7 +28,10 @@ BORDERS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
 def read_region(image: Any, region: Region, border: str, convert: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Read one box of a lazy (C, *S) image, `convert` it and extend it. A halo comes from the real neighbours."""
     whole = Region.of(image.shape[1:])
-    indices = [BORDERS[border](np.arange(*axis), size) for *axis, size in zip(region.start, region.stop, whole.stop, strict=True)]
+    indices = [
+        BORDERS[border](np.arange(*axis), size)
+        for *axis, size in zip(region.start, region.stop, whole.stop, strict=True)
+    ]
     box = Region(tuple(int(index.min()) for index in indices), tuple(int(index.max()) + 1 for index in indices))
     pixels = convert(np.asarray(image[box.index]))
     if border == "constant":

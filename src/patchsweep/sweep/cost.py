@@ -17,7 +17,7 @@ from patchsweep.kernels.vector import VECTOR_BYTES
 _WINOGRAD_TILES = (4, 6, 7, 8)
 _FFT_TILES = (8, 12, 16, 20, 24, 32)
 _MOST_TILE_POINTS = 4096
-_L2, _L3 = 900 << 10, 16 << 20
+_L2, _L3 = 900 << 10, 32 << 20
 _LAUNCH = 100_000  # waking the threads
 
 # Rounding error as a share of the largest value is about _ERROR * noise * sqrt(channels). A tile that is `contrast`
@@ -52,8 +52,6 @@ def _transforms(kernel: Shape) -> list[Algorithm]:
     found = []
     for family, sizes in (("winograd", _WINOGRAD_TILES), ("fft", _FFT_TILES)):
         tiles = [tuple(size if taps > 1 else 1 for taps in kernel) for size in sizes]
-        if family == "winograd" and len(kernel) == 3:  # three axes of 8 are too noisy, but one or two may not be
-            tiles += [tuple(n if taps > 1 else 1 for n, taps in zip(mix, kernel, strict=True)) for mix in ((6, 6, 8), (4, 6, 6))]
         for tile in dict.fromkeys(tiles):
             fits = all(size > taps or size == 1 for size, taps in zip(tile, kernel, strict=True))
             if fits and 1 < math.prod(tile) <= _MOST_TILE_POINTS:
@@ -84,7 +82,7 @@ def _tile_cycles(layer: FusedLayer, algorithm: Algorithm) -> float:
 
 def _methods(algorithm: Algorithm, weight_bytes: int, contrast: float) -> Iterator[Method]:
     """Small blocks stay in the cache. Large weights need large blocks, to be read from memory less often."""
-    large = weight_bytes > _L3
+    large = weight_bytes > _L3 // 2
     yield from (Method(algorithm, block, False, contrast) for block in ((24, 64, 128) if large else (8, 24)))
     if large:
         yield from (Method(algorithm, block, True, contrast) for block in (64, 256))
@@ -97,9 +95,10 @@ def _transform_cycles(layer: FusedLayer, method: Method, weight_bytes: int, tile
     blocks = ceil_div(tiles, block)
     spectrum = algorithm.products * (vectors(layer.channels) + vectors(outputs)) * VECTOR_BYTES
     working = block * spectrum * 0.6
-    traffic = blocks * weight_bytes * (weight_bytes + working > _L2)
-    traffic += tiles * spectrum * (3 if method.shared else 2) * min(max(working / _L2 - 0.5, 0), 1)
-    cycles = traffic * (0.04 if weight_bytes + 2 * working < _L3 else 0.08)
+    in_memory = min((weight_bytes + 2 * working) / _L3, 1) ** 2  # the share of the traffic that misses every cache
+    cycles = blocks * weight_bytes * (weight_bytes + working > _L2) * (0.03 + 0.04 * in_memory)
+    spilled = tiles * spectrum * (1.4 if method.shared else 1) * min(max(working / _L2 - 0.5, 0), 1)
+    cycles += spilled * (0.05 + 0.35 * in_memory)
     cycles += (round_up(tiles, ROWS) - tiles) * algorithm.products * _product_cycles(layer.channels, outputs)
     if method.shared:
         return cycles + 3 * blocks * threads * _LAUNCH

@@ -12,7 +12,7 @@ from patchsweep.graph.operators import apply
 from patchsweep.graph.table import Graph, Node
 from patchsweep.kernels.layer import PreparedLayer, export
 from patchsweep.kernels.vector import LANES
-from patchsweep.kernels.weights import aligned_zeros
+from patchsweep.kernels.memory import aligned_zeros
 from patchsweep.sweep.arena import allocate, arena_length, map_size
 from patchsweep.sweep.fuse import Step
 from patchsweep.sweep.plan import Plan

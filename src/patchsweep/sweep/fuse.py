@@ -99,7 +99,12 @@ def _extend(finishes: list[Finish], finish: Finish) -> None:
     if finish.matrix is None and last.activation == "identity":
         scale, shift = last.scale * finish.scale, last.shift * finish.scale + finish.shift
         finishes[-1] = replace(finish, matrix=last.matrix, scale=scale, shift=shift)
-    elif finish.matrix is not None or finish.activation != "identity" or np.any(finish.scale != 1) or np.any(finish.shift):
+    elif (
+        finish.matrix is not None
+        or finish.activation != "identity"
+        or np.any(finish.scale != 1)
+        or np.any(finish.shift)
+    ):
         finishes.append(finish)
 
 

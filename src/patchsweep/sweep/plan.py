@@ -21,7 +21,7 @@ METHODS = ("auto", "direct", "winograd", "fft", "torch")
 DEFAULT_MEMORY = 4 * 10**9
 _MOST_TILE_PIXELS = 1 << 23
 _SMALL_ARENA = 32 << 20  # smaller tiles than fill this only add halo
-_CYCLES_PER_BYTE = 0.3  # to clear fresh memory or transform weights, spread over a few images
+_CYCLES_PER_BYTE = 0.5  # to clear fresh memory or transform weights, spread over a few images
 _PRICES = (0, 1e-3, 4e-3, 0.016, 0.064, 0.25, 1, 4, 16, 1e9)  # share of the time given up to save the whole budget
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
@@ -100,7 +100,7 @@ class Planner:
                     break
         if fitting:
             fastest = min(plan.cycles for plan in fitting)
-            return min((plan for plan in fitting if plan.cycles <= 1.02 * fastest), key=lambda plan: plan.memory)
+            return min((plan for plan in fitting if plan.cycles <= 1.03 * fastest), key=lambda plan: plan.memory)
         if self._memory is None:  # the default is a preference, not a promise
             return self._plan_tile(shape, plan.tile, threads, arena, 4 * plan.memory)
         needs = f"tiles of {show_shape(plan.tile)} need {show_bytes(plan.memory)}"
@@ -132,7 +132,9 @@ class Planner:
         def floats(node: int) -> int:
             return math.prod(map_size(graph, node, tile)) * graph.nodes[node].channels
 
-        library = [sum(map(floats, (step.output, *step.inputs))) for step in self.steps if not (step.layer or step.is_view)]
+        library = [
+            sum(map(floats, (step.output, *step.inputs))) for step in self.steps if not (step.layer or step.is_view)
+        ]
         # Outside the arena: the tile as read, padded and preprocessed; its result; PyTorch's copies.
         fixed = self._fixed_bytes + arena + 24 * floats(0) + 8 * floats(-1) + 16 * max(library, default=0)
         other_cycles = count * (4 * floats(0) + 2 * floats(-1) + 4 * sum(library) + 10**6)

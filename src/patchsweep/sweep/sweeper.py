@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from patchsweep.errors import ArgumentError
+from patchsweep.errors import ArgumentError, Error
 from patchsweep.geometry import Region, Shape, per_axis
 from patchsweep.graph.capture import capture, capture_if_obvious
 from patchsweep.graph.sources import snapshot
 from patchsweep.graph.table import Graph
+from patchsweep.kernels.memory import resident_empty
 from patchsweep.sweep.borders import BORDERS, read_region
 from patchsweep.sweep.engine import Engine
 from patchsweep.sweep.plan import METHODS, Plan, Planner, parse_memory
@@ -63,7 +64,7 @@ class Sweeper:
             if value not in allowed:
                 raise ArgumentError(f"{name}={value!r} must be one of {', '.join(allowed)}")
         self._net, self._patch, self._tile, self._method = net, patch, tile, method
-        self._border, self._preprocess = border, preprocess or np.asarray
+        self._border, self._preprocess = border, preprocess
         self._memory = None if memory is None else parse_memory(memory)
         self._lock = threading.Lock()  # calls share one set of buffers
         self._planner: Planner | None = None
@@ -81,14 +82,18 @@ class Sweeper:
     def _planner_for(self, shape: Shape) -> Planner:
         if not 2 <= len(shape) <= 4 or min(shape) < 1:
             raise ArgumentError(f"the image has shape {shape}, but (C, *S) with 1 to 3 spatial axes is needed")
-        if planner := self._planner:
-            channels, rank = planner.graph.channels, len(planner.graph.patch)
-            if (shape[0], len(shape) - 1) != (channels, rank):
-                wanted = ", ".join([str(channels), *"zyx"[-rank:]])
-                raise ArgumentError(f"the image has shape {shape}, but the network takes ({wanted}), channels first")
+        planner, rank = self._planner, len(shape) - 1
+        if planner and (planner.graph.channels, len(planner.graph.patch)) == (shape[0], rank):
             return planner
-        assert isinstance(self._net, nn.Module)
-        return self._use(capture(self._net, shape[0], per_axis("patch", self._patch, len(shape) - 1)))
+        if isinstance(self._net, nn.Module):
+            try:
+                return self._use(capture(self._net, shape[0], per_axis("patch", self._patch, rank)))
+            except Error:
+                if not planner:
+                    raise
+        assert planner
+        wanted = ", ".join([str(planner.graph.channels), *"zyx"[-len(planner.graph.patch) :]])
+        raise ArgumentError(f"the image has shape {shape}, but the network takes ({wanted}), channels first")
 
     def plan(self, shape: Sequence[int]) -> Plan:
         """The printable plan for a (C, *S) image: method for each layer, tile, memory and work saved."""
@@ -109,7 +114,7 @@ class Sweeper:
         plan = self.plan(image.shape)
         whole = Region.of(plan.shape[1:])
         shape = (self._graph.features, *whole.shape)
-        out = np.empty(shape, np.float32) if out is None else _checked_output(out, shape, image)
+        out = resident_empty(shape, plan.threads) if out is None else _checked_output(out, shape, image)
         done = 0
         for region in whole.tiles(plan.tile):
             if isinstance(out, np.ndarray):
@@ -129,8 +134,14 @@ class Sweeper:
             for tile in region.tiles(plan.tile):
                 yield tile, self._compute(plan, image, tile)
 
+    def _convert(self, pixels: np.ndarray) -> np.ndarray:
+        converted = np.asarray(self._preprocess(pixels.copy())) if self._preprocess else pixels
+        if converted.shape != pixels.shape:
+            raise ArgumentError(f"preprocess must keep the shape {pixels.shape}, but returned {converted.shape}")
+        return converted
+
     def _compute(self, plan: Plan, image: Any, region: Region, out: np.ndarray | None = None) -> np.ndarray:
-        pixels = read_region(image, region.under_patches(self._graph.patch), self._border, self._preprocess)
+        pixels = read_region(image, region.under_patches(self._graph.patch), self._border, self._convert)
         out = np.empty((self._graph.features, *region.shape), np.float32) if out is None else out
         with self._lock:
             self._engine.run(plan, pixels, out)

@@ -1,0 +1,88 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from reference import assert_exact, noise
+
+import patchsweep
+from patchsweep.kernels import layer as layers
+from patchsweep.kernels.algorithms import Algorithm
+from patchsweep.kernels.layer import Finish, FusedLayer, Method, PreparedLayer, scratch_size
+from patchsweep.kernels.memory import aligned_zeros
+from patchsweep.kernels.vector import LANES
+
+ALGORITHMS = [
+    Algorithm("direct", (5, 9), (3, 2)),
+    *(Algorithm("winograd", (size, size), (3, 2)) for size in (4, 6, 7, 8)),
+    *(Algorithm("fft", (size, size), (7, 4)) for size in (8, 12, 16, 20, 24, 32)),
+    Algorithm("winograd", (1, 8), (1, 5)),
+    Algorithm("fft", (16,), (9,)),
+    Algorithm("winograd", (6, 6, 6), (3, 3, 3)),
+    Algorithm("fft", (8, 8, 8), (3, 4, 5)),
+    Algorithm("fft", (8, 1, 8), (3, 1, 5)),
+]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("algorithm", ALGORITHMS, ids=str)
+def test_every_algorithm_and_schedule_equals_torch(algorithm, shared, monkeypatch):
+    monkeypatch.setattr(layers, "_STREAM_FROM", 0 if shared else 1 << 40)
+    rank, channels, outputs = len(algorithm.tile), 19, 4 * LANES - 3
+    dilation, weight = (2, 3, 1)[:rank], noise(outputs, channels, *algorithm.kernel)
+    source = aligned_zeros(channels * 41 * 43 * 23)[: channels * np.prod((41, 43, 17)[:rank])]
+    source = source.reshape(*(41, 43, 17)[:rank], channels)
+    source[...] = noise(*source.shape, seed=1)
+    source.flat[source.size // 3] = np.nan
+    convolve = getattr(torch, f"conv{rank}d")
+    expected = convolve(torch.tensor(source).movedim(-1, 0).double(), torch.tensor(weight).double(), dilation=dilation)
+    target = aligned_zeros(expected[0].numel() * 4 * LANES).reshape(*expected.shape[1:], -1)[..., :outputs]
+    layer, method = FusedLayer(channels, dilation, [Finish(outputs)], weight), Method(algorithm, 16, shared, 8.0)
+    scratch = aligned_zeros(scratch_size(layer, method, 3) // 4 + 64)
+    PreparedLayer(layer, algorithm).bind(method, source, target, scratch, 3)()
+    assert_exact(target, expected.movedim(0, -1).numpy())
+    assert not scratch[-64:].any()
+
+
+def run_python(*arguments, **environment):
+    done = subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("lanes", "cpu", "features"), [(8, "haswell", "+avx,+avx2,+fma,+sse2,+sse4.2"), (4, "x86-64", "+sse2")]
+)
+def test_narrower_vectors(lanes, cpu, features):
+    if lanes >= LANES:
+        pytest.skip(f"this processor's vectors have {LANES} lanes")
+    target = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "PATCHSWEEP_EXAMPLES": "8"}
+    assert int(run_python("-c", "from patchsweep.kernels.vector import LANES; print(LANES)", **target)) == lanes
+    chosen = "every_algorithm" + " or random_sweeps or activations or hot_pixel or identity" * (lanes == 8)
+    run_python("-m", "pytest", "-q", __file__, Path(__file__).with_name("test_sweeper.py"), "-k", chosen, **target)
+
+
+SWEEP = """
+import numpy, torch, patchsweep
+print(patchsweep.__file__, patchsweep.Sweeper(torch.nn.AvgPool2d(2), 2)(numpy.full((1, 3, 3), 5)).mean())
+"""
+
+
+def test_kernels_are_cached_on_disk(tmp_path):
+    first, second = (run_python("-c", SWEEP, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1") for _ in range(2))
+    assert first.count("data saved") == second.count("data loaded") > 0
+    assert "data saved" not in second
+
+
+def test_works_where_no_cache_can_be_written(tmp_path):
+    package = tmp_path / "patchsweep"
+    shutil.copytree(Path(patchsweep.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    blocked = package / "kernels" / "__pycache__"
+    blocked.touch()  # a file in the folder's place stops root too
+    places = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
+    assert run_python("-c", SWEEP, PYTHONPATH=str(tmp_path), **places).split() == [str(package / "__init__.py"), "5.0"]
+    assert not list(tmp_path.rglob("*.nbi"))
