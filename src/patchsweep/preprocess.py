@@ -39,7 +39,7 @@ class Normalise:
                 count = finite.sum(1)
                 mean = chunk.sum(1, where=finite) / np.maximum(count, 1)
                 rows.append((count, mean, np.square(chunk - mean[:, None]).sum(1, where=finite)))
-        counts, means, squares = np.moveaxis(rows, 1, 0)
+        counts, means, squares = np.array(rows).swapaxes(0, 1)
         total = np.maximum(counts.sum(0), 1)
         mean = (counts * means).sum(0) / total
         std = np.sqrt((squares + counts * (means - mean) ** 2).sum(0) / total)

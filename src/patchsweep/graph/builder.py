@@ -59,7 +59,8 @@ class Builder:
     def add(self, op: str, *inputs: int, **fields: Any) -> int:
         """Append a node. Fields that are left out are those of a per-pixel operation on the first input."""
         first = self.nodes[inputs[0]]
-        fields = {"channels": first.channels, "size": first.size, "window": self.point()} | fields
+        defaults: dict[str, Any] = {"channels": first.channels, "size": first.size, "window": self.point()}
+        fields = defaults | fields
         fields["tensors"] = {key: value for key, value in fields.get("tensors", {}).items() if value is not None}
         self.nodes.append(Node(op, self.layer, inputs, **fields))
         return len(self.nodes) - 1

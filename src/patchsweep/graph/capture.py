@@ -118,7 +118,7 @@ class _Tracer(TorchFunctionMode):
             positions = first.positions()
             if only_crops:
                 return [first.rearranged(torch.constant_pad_nd(positions, args[1]))]
-            view = {"view": Tensor.reshape, "view_as": Tensor.reshape_as}.get(name, func)
+            view: Any = {"view": Tensor.reshape, "view_as": Tensor.reshape_as}.get(name, func)
             return [first.rearranged(order) for order in _tensors(view(positions, *args[1:], **kwargs))]
         if name not in RULES:
             raise Unshareable(REASONS.get(name, f"calls {name}, which the layer graph can't hold"))

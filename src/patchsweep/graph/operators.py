@@ -63,7 +63,8 @@ def _shifted(node: Node, x: Tensor) -> list[Tensor]:
     window, size = node.window, _output_size(node, x)
     corners = (times(cell, window.dilation) for cell in itertools.product(*map(range, window.kernel)))
     stops = times(size, window.stride)
-    return [x[(..., *map(slice, corner, plus(corner, stops), window.stride))] for corner in corners]
+    every = [slice(None)] * 2
+    return [x[(*every, *map(slice, corner, plus(corner, stops), window.stride))] for corner in corners]
 
 
 def _conv(node: Node, x: Tensor) -> Tensor:

@@ -103,7 +103,7 @@ def call(_: Any, address: Any, arguments: Any) -> Any:
 
 @intrinsic
 def pointer(_: Any, address: Any, dtype: Any) -> Any:
-    """An indexable pointer to values of `dtype` at `address`."""
+    """An indexable pointer to values at `address`. `dtype` is their type, or an array of it."""
     result = types.CPointer(dtype.dtype)
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:

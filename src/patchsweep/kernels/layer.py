@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from patchsweep.geometry import Shape, ceil_div, round_up
+from patchsweep.geometry import Region, Shape, ceil_div, round_up
 from patchsweep.kernels import moves, tiled
 from patchsweep.kernels.algorithms import Algorithm
 from patchsweep.kernels.product import ROWS, panels, product
@@ -124,7 +124,7 @@ def scratch_size(layer: FusedLayer, method: Method, threads: int) -> int:
 
 def _offsets(shape: Sequence[int], within: Sequence[int]) -> np.ndarray:
     """The flat positions of a box at the origin of a larger one."""
-    return np.ravel_multi_index(tuple(np.indices(shape).reshape(len(shape), -1)), within)
+    return np.arange(math.prod(within)).reshape(within)[Region.of(shape).index].ravel()
 
 
 def _probes(algorithm: Algorithm, channels: int) -> np.ndarray:

@@ -7,17 +7,19 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from patchsweep.geometry import Shape
+from patchsweep.geometry import Region, Shape
 from patchsweep.graph.operators import apply
 from patchsweep.graph.table import Graph, Node
 from patchsweep.kernels.layer import PreparedLayer, export
-from patchsweep.kernels.vector import LANES
 from patchsweep.kernels.memory import aligned_zeros
+from patchsweep.kernels.threads import share
+from patchsweep.kernels.vector import LANES
 from patchsweep.sweep.arena import allocate, arena_length, map_size
 from patchsweep.sweep.fuse import Step
 from patchsweep.sweep.plan import Plan
 
 _MOST_PROGRAMS = 16
+_BAND_ROWS = 4
 Program = Callable[[np.ndarray, np.ndarray], None]
 
 
@@ -28,6 +30,18 @@ def _channel_first(pixels: np.ndarray) -> torch.Tensor:
 def _run_in_torch(node: Node, sources: list[np.ndarray], target: np.ndarray) -> None:
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         _channel_first(target).copy_(apply(node, [*map(_channel_first, sources)], target.shape[:-1]))
+
+
+def _concatenate(sources: list[np.ndarray], target: np.ndarray, threads: int) -> None:
+    """Straight into the target: PyTorch would take these strided maps through a channel-first copy."""
+    size = target.shape[:-1]
+    bands = [(*band.index, slice(None)) for band in Region.of(size).tiles((_BAND_ROWS, *size[1:]))]
+
+    def copy_bands(thread: int, _: int) -> None:
+        for band in bands[thread::threads]:
+            np.concatenate([source[band] for source in sources], -1, target[band])
+
+    share(copy_bands, threads)
 
 
 class Engine:
@@ -87,6 +101,8 @@ class Engine:
             maps[step.output] = target = view(step.output)
             if method:
                 actions.append(self._layers[number].bind(method, sources[0], target, scratch, plan.threads))
+            elif step.node.op == "concat":
+                actions.append(functools.partial(_concatenate, sources, target, plan.threads))
             else:
                 actions.append(functools.partial(_run_in_torch, step.node, sources, target))
         first, last = maps[0], maps[len(self._graph.nodes) - 1]

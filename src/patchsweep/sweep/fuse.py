@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -134,6 +134,11 @@ class _Fuser:
         readers = self.consumers[number]
         return readers[0] if len(readers) == 1 and len(self.nodes[readers[0]].inputs) == 1 else None
 
+    def per_pixel(self, number: int) -> Iterator[tuple[int, Finish]]:
+        """The unbranched run of per-pixel nodes after this one."""
+        while (after := self.following(number)) is not None and (finish := _as_finish(self.nodes[after])):
+            yield (number := after), finish
+
     def past_hoisted(self, number: int) -> int:
         while (after := self.following(number)) in self.hoisted:
             number = after
@@ -163,17 +168,16 @@ class _Fuser:
 
     def grow(self, layer: FusedLayer, number: int) -> int:
         """Add the per-pixel work that follows, and return the last node that the layer then holds."""
-        while (after := self.following(number)) is not None and (finish := _as_finish(self.nodes[after])):
+        for later, finish in self.per_pixel(number):
             _extend(layer.finishes, finish)
-            self.taken.add(after)
-            number = after
+            self.taken.add(later)
+            number = later
+        after = self.following(number)
         # A rising function commutes with a maximum. Doing it first lets the pooling join the next convolution.
         if after is not None and self.nodes[after].op == "max_pool" and len(_cells(self.nodes[after])) <= _MOST_CELLS:
-            while (after := self.following(after)) is not None and (finish := _as_finish(self.nodes[after])):
-                if not _never_decreases(finish):
-                    break
+            for later, finish in itertools.takewhile(lambda pair: _never_decreases(pair[1]), self.per_pixel(after)):
                 _extend(layer.finishes, finish)
-                self.hoisted.add(after)
+                self.hoisted.add(later)
         return number
 
 

@@ -1,0 +1,58 @@
+"""Progress bars, on standard error."""
+
+import sys
+import time
+from typing import Self
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from patchsweep.cli.tables import count, say, show_table
+from patchsweep.formats.classes import Classes
+from patchsweep.learn.progress import Observer, Status
+
+_LOG_SECONDS = 10
+
+
+class Bar:
+    """A bar with the time left, from the first `advance` on. A log file gets a line now and then in its place."""
+
+    def __init__(self, title: str) -> None:
+        columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), "{task.description}"
+        console = Console(stderr=True)
+        self._progress = Progress(*columns, console=console, transient=True, refresh_per_second=4)
+        self._task = self._progress.add_task("", total=1)
+        self._title, self._logged, self._is_live = title, time.monotonic(), console.is_interactive
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_live:
+            self._progress.stop()
+
+    def advance(self, done: float, detail: str = "") -> None:
+        self._progress.update(self._task, completed=done, description=detail)
+        if self._is_live:
+            self._progress.start()
+        elif time.monotonic() - self._logged > _LOG_SECONDS and (left := self._progress.tasks[0].time_remaining):
+            self._logged = time.monotonic()
+            print(f"{self._title} {done:.0%}, {left:.0f} s left  {detail}".rstrip(), file=sys.stderr, flush=True)
+
+
+class TrainingDisplay(Bar, Observer):
+    def __init__(self) -> None:
+        super().__init__("Training")
+
+    def start(self, classes: Classes, counts: np.ndarray, images: int) -> None:
+        say(f"Labelled pixels in {count(images, 'image')}:")
+        rows = ((name, classes.show_value(i), f"{counts[i]:,}") for i, name in enumerate(classes.names))
+        show_table(("class", "value", "pixels"), *rows)
+
+    def update(self, status: Status) -> None:
+        score = f", held-out mean IoU {status.score.mean_iou:.3f}" if status.score else ""
+        self.advance(status.done, f"step {status.step}, loss {status.loss:.3f}{score}")
+
+    def skip(self) -> None:
+        say("This run's model is already there; --overwrite trains it again")

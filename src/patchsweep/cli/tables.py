@@ -1,0 +1,44 @@
+"""Plain tables of classes and scores. Users' names are printed as they are, never read as markup."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+def say(text: str = "") -> None:
+    print(text, flush=True)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def show_table(*rows: Sequence[str]) -> None:
+    """The first column is aligned left, and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        say("  " + "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
+
+
+def show_score(score: dict[str, Any]) -> None:
+    show_table(("class", "IoU"), *((name, f"{iou:.3f}") for name, iou in score["iou"].items()))
+    say(
+        f"Mean IoU {score['mean_iou']:.3f}, pixel error {score['pixel_error']:.2%} on {count(score['pixels'], 'pixel')}"
+    )
+
+
+def show_confusion(score: dict[str, Any]) -> None:
+    rows = [["true \\ predicted", *score["classes"], "(other)"]]
+    for name, counts, other in zip(score["classes"], score["confusion"], score["predicted_other"], strict=True):
+        rows.append([name, *(f"{number:,}" for number in (*counts, other))])
+    say("Confusion matrix:")
+    show_table(*(row if any(score["predicted_other"]) else row[:-1] for row in rows))
+
+
+def show_training(record: dict[str, Any]) -> None:
+    steps = count(record["steps"], "step")
+    say(f"Interrupted after {steps}; kept the best model so far" if record["interrupted"] else f"Trained for {steps}")
+    if record["score"]:
+        say(f"Score on {record['held_out']} held out:")
+        show_score(record["score"])
+    else:
+        say("No labels were held out, so there is no score")

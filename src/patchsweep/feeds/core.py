@@ -1,0 +1,102 @@
+"""The contract that every feed shares: epochs, ranks, resuming and prefetching."""
+
+import abc
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from patchsweep.errors import ArgumentError, whole_number
+from patchsweep.feeds.order import keys, permute
+from patchsweep.geometry import ceil_div
+
+Batch = TypeVar("Batch")
+_ITEMS_ORDERED_AT_ONCE = 4096  # spreads the cost of the NumPy calls over several batches
+
+
+class Feed(abc.ABC, Generic[Batch]):
+    """Batches of `items` numbered things. Each `iter()` is the next epoch.
+
+    The stream depends on the seed and the epoch alone. The last short batch is kept. Ranks get disjoint shares: equal
+    ones in training, which leave out a different remainder each epoch, and each item once with `train=False`.
+    """
+
+    def __init__(
+        self, items: int, batch_size: int, seed: int, train: bool, rank: int, world_size: int, threads: int
+    ) -> None:
+        self.items, self.train = items, train
+        self.batch_size, self.seed = whole_number("batch_size", batch_size), whole_number("seed", seed, 0)
+        self.rank, self.world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size)
+        self.threads = whole_number("threads", threads, 0)
+        if rank >= world_size:
+            raise ArgumentError(f"rank={rank} must be below world_size={world_size}")
+        if train and items < world_size:
+            raise ArgumentError(f"{items} items can't give each of world_size={world_size} ranks a training share")
+        self._share = range(rank, items - items % world_size if train else items, world_size)
+        self._position = (0, 0)  # the epoch and the batch that a resumed feed would start at
+        self._started = False  # by an iterator of this feed, so that the next one moves on
+
+    @abc.abstractmethod
+    def _pick(self, items: np.ndarray, epoch: int) -> np.ndarray:
+        """One row for each item that holds all that is random about it. It reads no pixels."""
+
+    @abc.abstractmethod
+    def _assemble(self, picks: np.ndarray) -> Batch:
+        """A new batch from such rows. It may run on any thread."""
+
+    def __len__(self) -> int:
+        return ceil_div(len(self._share), self.batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._started and self._position[1] < len(self):
+            self._position = (self._position[0] + 1, 0)
+        epoch, first = self._position if self._position[1] < len(self) else (self._position[0] + 1, 0)
+        self._position, self._started = (epoch, first), True
+        return self._epoch(epoch, first)
+
+    def _picks(self, epoch: int, first: int) -> Iterator[np.ndarray]:
+        step = ceil_div(_ITEMS_ORDERED_AT_ONCE, self.batch_size) * self.batch_size
+        key = keys(1, self.seed, epoch)[0]
+        for start in range(first * self.batch_size, len(self._share), step):
+            part = self._share[start : start + step]
+            items = np.arange(part.start, part.stop, part.step)
+            picks = self._pick(permute(items, self.items, key) if self.train else items, epoch)
+            yield from np.split(picks, range(self.batch_size, len(picks), self.batch_size))
+
+    def _prefetched(self, picks: Iterator[np.ndarray]) -> Iterator[Batch]:
+        pool = ThreadPoolExecutor(self.threads, "patchsweep-feed")
+        pending: deque[Future[Batch]] = deque()
+        try:
+            for rows in picks:
+                pending.append(pool.submit(self._assemble, rows))
+                if len(pending) > 2 * self.threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _epoch(self, epoch: int, first: int) -> Iterator[Batch]:
+        picks = self._picks(epoch, first)
+        for done, batch in enumerate(
+            self._prefetched(picks) if self.threads else map(self._assemble, picks), first + 1
+        ):
+            if self._position[0] == epoch:  # an older iterator does not move the feed back
+                self._position = (epoch, done)
+            yield batch
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("items", "batch_size", "train", "world_size")}
+
+    def state_dict(self) -> dict[str, Any]:
+        """After `load_state_dict`, the next `iter()` goes on with the first batch that this feed has not yielded."""
+        return {"seed": self.seed, "epoch": self._position[0], "batch": self._position[1], **self._settings()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, value in self._settings().items():
+            if state.get(name) != value:
+                raise ArgumentError(f"the state is of a feed with {name}={state.get(name)}, but this one has {value}")
+        self.seed, epoch, batch = (whole_number(name, state.get(name), 0) for name in ("seed", "epoch", "batch"))
+        self._position, self._started = (epoch, batch), False

@@ -1,0 +1,107 @@
+"""Patches around labelled pixels, for any PyTorch training loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from patchsweep.errors import ArgumentError
+from patchsweep.feeds.core import Feed
+from patchsweep.feeds.order import keys, permute, random_bits
+from patchsweep.feeds.windows import LabelledPixels, Windows, symmetries
+from patchsweep.formats.labelled import LabelledImages
+from patchsweep.geometry import per_axis
+
+
+def class_shares(counts: np.ndarray, balance: float) -> np.ndarray:
+    """Each class's share of the samples: as counted at `balance` 0, and equal at 1."""
+    if not 0 <= balance <= 1:
+        raise ArgumentError(f"balance={balance!r} must be from 0 to 1")
+    weights = np.where(counts > 0, counts ** (1.0 - balance), 0)
+    return weights / weights.sum()
+
+
+class PatchFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
+    """Yields (patches, labels): float32 (B, C, *patch) of the stored values, and each centre pixel's int64 class.
+
+    An epoch has as many patches as there are labelled pixels. Classes count from 0 in the order of their values,
+    which are `feed.classes.values`. Patches lie and reflect as in `Sweeper`, and the centre stays at `patch // 2`.
+
+    Args:
+        images: a file, a folder, a (C, *S) array, or a list of files or arrays. A 3-tuple `patch` takes volumes.
+        scribbles: their labels, where 0 is unlabelled. Or `masks`, where every value but `ignore` is a class.
+        train: False gives each labelled pixel once, in order, with no balancing and no augmentation.
+        balance: 1 draws the classes equally often, and 0 draws each pixel once an epoch.
+        augment: "all" flips and transposes, "mirror" flips left and right only, and "none" does neither.
+        preprocess: a function of each pixel alone, from (C, ...) to (C, ...), such as `Normalise`.
+        threads: how many assemble batches ahead of the caller. It does not change the stream.
+
+    >>> scribbles = np.zeros((20, 20), int)
+    >>> scribbles[3, 2:5], scribbles[15, 9] = 7, 9
+    >>> feed = PatchFeed(np.ones((3, 20, 20)), scribbles=scribbles, patch=8, batch_size=4)
+    >>> [(tuple(patches.shape), sorted(labels.tolist())) for patches, labels in feed], feed.classes.values
+    ([((4, 3, 8, 8), [0, 0, 1, 1])], (7, 9))
+    """
+
+    def __init__(
+        self,
+        images: Any,
+        scribbles: Any = None,
+        *,
+        masks: Any = None,
+        ignore: Any = None,
+        patch: int | Sequence[int],
+        batch_size: int,
+        seed: int = 0,
+        train: bool = True,
+        balance: float = 1.0,
+        augment: str | bool = "all",
+        preprocess: Callable[[np.ndarray], np.ndarray] | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        threads: int = 1,
+    ) -> None:
+        self.patch = per_axis("patch", patch, np.size(patch) if np.ndim(patch) else 2)
+        data = LabelledImages.load(images, scribbles, masks, ignore, rank=len(self.patch))
+        self.classes, self._preprocess = data.classes, preprocess
+        self._sampler = PixelSampler(data, balance if train else 0)
+        self._windows = Windows(data.images, np.float32, reflect=True)
+        self._axes, self._signs = symmetries(augment if train else "none", len(self.patch))
+        super().__init__(len(self._sampler), batch_size, seed, train, rank, world_size, threads)
+
+    def _pick(self, items: np.ndarray, epoch: int) -> np.ndarray:
+        labels, pixels = self._sampler.draw(items, (self.seed, epoch) if self.train else None)
+        symmetry = random_bits(items, keys(1, self.seed, epoch, 2)[0]) % len(self._axes)
+        return np.column_stack([labels, symmetry.astype(np.int64), pixels])
+
+    def _assemble(self, picks: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        axes, signs = self._axes[picks[:, 1]], self._signs[picks[:, 1]]
+        patches = self._windows.cut(picks[:, 2:], axes, signs, self.patch, np.array(self.patch) // 2)
+        if self._preprocess:
+            patches = np.ascontiguousarray(self._preprocess(patches.swapaxes(0, 1)).swapaxes(0, 1), np.float32)
+        return torch.from_numpy(patches), torch.from_numpy(picks[:, 0].copy())
+
+
+class PixelSampler:
+    """Maps an epoch's item numbers to labelled pixels, so that each class has its share of the items.
+
+    A class repeats no pixel until it has used them all.
+    """
+
+    def __init__(self, data: LabelledImages, balance: float) -> None:
+        self._pixels = LabelledPixels(data.targets, len(data.classes))
+        self.shares = class_shares(self._pixels.counts, balance)
+        self._stops = np.rint(self.shares.cumsum() * len(self)).astype(np.int64)
+
+    def __len__(self) -> int:
+        return int(self._pixels.counts.sum())
+
+    def draw(self, items: np.ndarray, entropy: tuple[int, ...] | None) -> tuple[np.ndarray, np.ndarray]:
+        """Each item's class, and its row of (image, *position). Without `entropy` a class's pixels come in order."""
+        labels = np.searchsorted(self._stops, items, "right")
+        counts = self._pixels.counts[labels]
+        within = (items - np.append(0, self._stops)[labels]) % counts
+        if entropy:
+            within = permute(within, counts, keys(len(self._stops), *entropy, 1)[labels])
+        return labels, self._pixels.locate(self._pixels.starts[labels] + within)

@@ -1,0 +1,88 @@
+"""A bound graph as JSON-ready data plus named tensors, and back."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from patchsweep.errors import whole_number
+from patchsweep.geometry import Region, Shape
+from patchsweep.graph.operators import ELEMENTWISE, OPERATORS, apply
+from patchsweep.graph.table import Graph, Node, Window
+
+MOST_NODES = 10_000
+MOST_VALUES = 1 << 28  # in all of one patch's maps together
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_CHANGE_CHANNELS = ("conv", "concat", "select", "unfold")
+_HAVE_WINDOWS = ("conv", "max_pool", "sum_pool", "crop", "unfold")
+
+
+def to_data(graph: Graph) -> tuple[list[dict[str, Any]], dict[str, Tensor]]:
+    rows = []
+    tensors: dict[str, Tensor] = {}
+    for number, node in enumerate(graph.nodes):
+        names = {key: f"{number}.{key}" for key in node.tensors}
+        tensors |= {names[key]: tensor.contiguous() for key, tensor in node.tensors.items()}
+        rows.append(vars(node) | {"window": asdict(node.window), "tensors": names})
+    return rows, tensors
+
+
+def _sizes(values: Any, rank: int, minimum: int = 1) -> Shape:
+    if len(values) != rank or max(values) > MOST_VALUES:
+        raise ValueError(f"{values} are not {rank} sizes")
+    return tuple(whole_number("a size", value, minimum) for value in values)
+
+
+def from_data(rows: list[dict[str, Any]], tensors: dict[str, Tensor]) -> Graph:
+    """Raises on anything that does not hold together, because the kernels trust a graph's sizes."""
+    rank = len(rows[0]["size"])
+    nodes = []
+    for row in rows:
+        window = {name: _sizes(sizes, rank, name not in ("offset", "padding")) for name, sizes in row["window"].items()}
+        node = Node(
+            op=row["op"],
+            name=str(row["name"]),
+            inputs=tuple(whole_number("an input", source, 0) for source in row["inputs"]),
+            channels=whole_number("channels", row["channels"]),
+            size=_sizes(row["size"], rank),
+            window=Window(**window),
+            options=dict(row["options"]),
+            tensors={key: tensors[name].float() for key, name in row["tensors"].items()},
+        )
+        nodes.append(node)
+    graph = Graph(tuple(nodes), nodes[0].size)
+    check(graph)
+    return graph
+
+
+def _is_well_formed(node: Node, sources: list[Node]) -> bool:
+    function, needed = node.options.get("function"), node.window.reads(node.size)
+    return (
+        node.op in OPERATORS
+        and "training" not in node.options
+        and (node.op != "elementwise" or node.options["arguments"].keys() == ELEMENTWISE[str(function)].keys())
+        and (node.op != "dropout" or function in _DROPOUTS)
+        and (node.op != "conv" or node.tensors["weight"].shape[2:] == node.window.kernel)
+        and (node.op in _HAVE_WINDOWS or node.window == Window.of((1,) * len(node.size)))
+        and (node.op in _CHANGE_CHANNELS or all(source.channels == node.channels for source in sources))
+        and all(Region.of(source.size).intersect(needed) == needed for source in sources)
+    )
+
+
+def check(graph: Graph) -> None:
+    """Run one patch through a bound graph, and raise unless every node is what it claims to be."""
+    values = sum(node.channels * math.prod(node.size) for node in graph.nodes)
+    if len(graph.nodes) > MOST_NODES or values > MOST_VALUES:
+        raise ValueError(f"the network is past the limit of {MOST_NODES:,} layers or {MOST_VALUES:,} values a patch")
+    if len(graph.patch) > 3 or graph.nodes[0].inputs or math.prod(graph.nodes[-1].size) > 1:
+        raise ValueError("the graph does not go from one patch to one pixel")
+    maps = [torch.zeros(1, graph.channels, *graph.patch)]
+    for node in graph.nodes[1:]:
+        inputs = [maps[source] for source in node.inputs]
+        if not _is_well_formed(node, [graph.nodes[source] for source in node.inputs]):
+            raise ValueError(f"{node.name} is malformed")
+        maps.append(apply(node, inputs, node.size))
+        if maps[-1].shape[1:] != (node.channels, *node.size):
+            raise ValueError(f"{node.name} does not have the size that it claims")

@@ -1,0 +1,86 @@
+"""Training batches that share work between neighbouring labelled pixels.
+
+One dense pass over a window scores every labelled pixel in it. The window's shape follows the labels: a square for
+masks and thick strokes, a strip for straight lines, and a single patch for scattered points.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from patchsweep.feeds.patches import PixelSampler
+from patchsweep.feeds.windows import Windows, symmetries
+from patchsweep.formats.labelled import LabelledImages
+from patchsweep.geometry import Region, Shape
+from patchsweep.graph.dense import rewrite
+from patchsweep.graph.operators import multiply_adds
+from patchsweep.graph.table import Graph
+from patchsweep.preprocess import Normalise
+
+_SHAPES = ((1, 1), (1, 4), (1, 8), (1, 16), (1, 32), (1, 64), (4, 4), (8, 8), (16, 16), (32, 32), (64, 64))
+_WORTH_OF_NEIGHBOURS = 0.55  # n labels side by side teach about as much as n ** this scattered ones
+_STEP_WORK = 8e8  # multiply-adds in one forward pass
+_WINDOWS = (24, 128)  # the fewest and most in a step
+_BALANCE = 0.5
+_JITTER = 0.1  # of each window's contrast and brightness, in standard deviations of the data
+
+
+@dataclass(frozen=True)
+class Group:
+    """Windows of one shape: (B, C, *(S + patch - 1)) pixels and (B, *S) classes, -1 where unlabelled."""
+
+    pixels: torch.Tensor
+    targets: torch.Tensor
+
+
+class WindowBatches:
+    """An endless, seeded stream of steps. Each is a list of groups, since strips lie both ways."""
+
+    def __init__(self, data: LabelledImages, graph: Graph, preprocess: Normalise, augment: str | bool, seed: int):
+        self._graph, self._preprocess = graph, preprocess
+        self._rng = np.random.default_rng(seed)
+        self._sampler = PixelSampler(data, _BALANCE)
+        self._images = Windows(data.images, np.float32, reflect=True)
+        self._targets = Windows([target[None] for target in data.targets], np.int64, reflect=False)
+        self._axes, self._signs = symmetries(augment, 2)
+        self.shares = self._sampler.shares
+        anchors = self._anchors(256)
+        self.shape = max(_SHAPES, key=lambda shape: self._worth(anchors, shape) / self._work(shape))
+        self.windows = int(np.clip(_STEP_WORK // self._work(self.shape), *_WINDOWS))
+
+    def _anchors(self, count: int) -> np.ndarray:
+        items = self._rng.integers(len(self._sampler), size=count)
+        return self._sampler.draw(items, (int(self._rng.integers(1 << 62)),))[1]
+
+    def _work(self, shape: Shape) -> int:
+        return multiply_adds(rewrite(self._graph, [size > 1 for size in shape]), tuple(size - 1 for size in shape))
+
+    def _labels_held(self, anchors: np.ndarray, shape: Shape) -> np.ndarray:
+        """(2, B): the labels in a window around each anchor, laid straight and turned."""
+        signs, middle = np.ones((len(anchors), 2), int), np.array(shape) // 2
+        windows = (self._targets.cut(anchors, signs * axes, signs, shape, middle) for axes in ((0, 1), (1, 0)))
+        return np.array([(window >= 0).sum((1, 2, 3)) for window in windows])
+
+    def _worth(self, anchors: np.ndarray, shape: Shape) -> float:
+        return float(np.mean(self._labels_held(anchors, shape).max(0) ** _WORTH_OF_NEIGHBOURS))
+
+    def _group(self, anchors: np.ndarray, symmetry: np.ndarray, shape: Shape) -> Group:
+        axes, signs, count = self._axes[symmetry], self._signs[symmetry], len(anchors)
+        at = self._rng.integers(shape, size=(count, 2))
+        under = Region.of(shape).under_patches(self._graph.patch)
+        pixels = self._preprocess(self._images.cut(anchors, axes, signs, under.shape, at - under.start), axis=1)
+        gain, shift = self._rng.normal(0, _JITTER, (2, count, 1, 1, 1)).astype(np.float32)
+        jittered = torch.from_numpy(pixels * np.exp(gain) + shift).contiguous(memory_format=torch.channels_last)
+        return Group(jittered, torch.from_numpy(self._targets.cut(anchors, axes, signs, shape, at)[:, 0]))
+
+    def __iter__(self) -> Iterator[list[Group]]:
+        while True:
+            anchors = self._anchors(self.windows)
+            symmetry = self._rng.integers(len(self._axes), size=self.windows)
+            turned = np.zeros(self.windows, bool)
+            if self.shape != self.shape[::-1]:
+                turned = self._labels_held(anchors, self.shape).argmax(0) != self._axes[symmetry, 0]
+            ways = ((~turned, self.shape), (turned, self.shape[::-1]))
+            yield [self._group(anchors[way], symmetry[way], shape) for way, shape in ways if way.any()]

@@ -1,0 +1,79 @@
+"""Set aside whole images, or else blocks, to score a model on labels that it has not seen."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from patchsweep.formats.labelled import LabelledImages, count_classes
+from patchsweep.geometry import Region, Shape
+from patchsweep.learn.metrics import Score, confusion
+from patchsweep.learn.model import Model
+
+_FEWEST_IMAGES = 5  # with fewer, one image is too large a share of what there is to learn from
+_MOST_PIXELS = 1 << 21  # they are swept several times in a run
+_MOST_OF_A_CLASS = 1 / 3
+Part = tuple[int, Region]  # of an image
+
+
+@dataclass(frozen=True)
+class Holdout:
+    data: LabelledImages
+    parts: list[Part]
+    kind: str
+
+    def __str__(self) -> str:
+        return f"{len(self.parts)} {self.kind}{'s' * (len(self.parts) != 1)}"
+
+    def training_data(self) -> LabelledImages:
+        """The same images, without the held-out labels."""
+        targets = list(self.data.targets)
+        for image in {image for image, _ in self.parts}:
+            targets[image] = targets[image].copy()
+        for image, region in self.parts:
+            targets[image][region.index] = -1
+        return replace(self.data, targets=targets)
+
+    def score(self, model: Model) -> Score:
+        counts = [
+            confusion(self.data.targets[image][tile.index], winners, len(model.classes))
+            for image, region in self.parts
+            for tile, winners, _ in model.sweep(self.data.images[image], [region])
+        ]
+        return Score(model.classes, np.sum(counts, 0))
+
+
+def _choose(data: LabelledImages, parts: list[Part], share: float, rng: np.random.Generator) -> tuple[list[Part], int]:
+    """Random parts with about `share` of the labels, and how many classes they hold."""
+    totals = data.class_counts()
+    held, pixels = np.zeros_like(totals), 0
+    chosen: list[Part] = []
+    order = [parts[number] for number in rng.permutation(len(parts))]
+    for wants_new_class in (True, False):
+        for image, region in order:
+            if held.all() if wants_new_class else held.sum() >= share * totals.sum():
+                break
+            if (image, region) in chosen or pixels + region.size > _MOST_PIXELS:
+                continue
+            counts = count_classes(data.targets[image][region.index], len(totals))
+            useful = counts[held == 0].any() if wants_new_class else counts.any()
+            if useful and (held + counts <= max(share, _MOST_OF_A_CLASS) * totals).all():
+                chosen.append((image, region))
+                held, pixels = held + counts, pixels + region.size
+    return chosen, int(np.count_nonzero(held))
+
+
+def _block(image: Region) -> Shape:
+    return (min(max(max(image.shape) // 8, 8), 128),) * len(image.shape)
+
+
+def hold_out(data: LabelledImages, share: float, seed: int) -> Holdout:
+    """Every class keeps most of its labels for training, so the result may be empty."""
+    if not share:
+        return Holdout(data, [], "image")
+    rng = np.random.default_rng(seed)
+    images = [(number, Region.of(target.shape)) for number, target in enumerate(data.targets)]
+    whole, classes = _choose(data, images if len(images) >= _FEWEST_IMAGES else [], share, rng)
+    if 2 * classes > len(data.classes):
+        return Holdout(data, whole, "image")
+    blocks = [(number, block) for number, region in images for block in region.tiles(_block(region))]
+    return Holdout(data, _choose(data, blocks, share, rng)[0], "block")

@@ -1,0 +1,84 @@
+"""Score predicted labels against known ones."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from patchsweep.formats.classes import Classes, Names, unlabelled_codes
+from patchsweep.formats.images import Image, as_image
+from patchsweep.formats.labelled import check_same_size, pair_sources, pick_labels
+from patchsweep.formats.labels import Labels, check_palettes, in_one_coding
+
+
+def confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    """(classes, classes + 1) counts from class indices. Truth of -1 is left out; the last column predicts -1."""
+    known = truth >= 0
+    cells = truth[known].astype(np.int32) * (classes + 1) + predicted[known].astype(np.int32) % (classes + 1)
+    return np.bincount(cells, minlength=classes * (classes + 1)).reshape(classes, -1)
+
+
+@dataclass(frozen=True)
+class Score:
+    """`counts[i, j]` pixels of class `i` were predicted as class `j`. The last column is for any other value."""
+
+    classes: Classes
+    counts: np.ndarray
+
+    @property
+    def confusion(self) -> np.ndarray:
+        return self.counts[:, :-1]
+
+    @property
+    def pixels(self) -> int:
+        return int(self.counts.sum())
+
+    @property
+    def iou(self) -> dict[str, float]:
+        """Intersection over union, for each class that the truth holds."""
+        right, true, predicted = self.counts.diagonal(), self.counts.sum(1), self.confusion.sum(0)
+        return {self.classes.names[i]: float(right[i] / (true[i] + predicted[i] - right[i])) for i in true.nonzero()[0]}
+
+    @property
+    def mean_iou(self) -> float:
+        return float(np.mean(list(self.iou.values())))
+
+    @property
+    def pixel_error(self) -> float:
+        return 1 - int(self.counts.trace()) / self.pixels
+
+    def as_dict(self) -> dict[str, Any]:
+        classes = self.classes
+        return {
+            "mean_iou": self.mean_iou,
+            "pixel_error": self.pixel_error,
+            "pixels": self.pixels,
+            "classes": list(classes.names),
+            "values": [*map(classes.show_value, range(len(classes)))] if classes.is_colour else list(classes.values),
+            "iou": self.iou,
+            "confusion": self.confusion.tolist(),
+            "predicted_other": self.counts[:, -1].tolist(),
+        }
+
+
+def evaluate(
+    predictions: Any, scribbles: Any = None, *, masks: Any = None, ignore: Any = None, classes: Names = None
+) -> Score:
+    """Score predictions on the labelled pixels, all images pooled. Both are files, folders, arrays or lists.
+
+    >>> evaluate(np.array([[1, 1, 2, 2]]), scribbles=np.array([[1, 2, 2, 0]])).iou
+    {'1': 0.5, '2': 0.5}
+    """
+    opened: list[Image] = []
+    for number, (predicted, truth) in enumerate(
+        pair_sources(predictions, pick_labels(scribbles, masks), 2, "prediction")
+    ):
+        if truth is not None:
+            opened += [as_image(predicted, f"prediction {number}"), as_image(truth, f"labels {number}")]
+            check_same_size(*opened[-2:])
+    coded = in_one_coding([*map(Labels.read, opened)])
+    check_palettes(coded)
+    found = Classes.find(coded[1::2], unlabelled_codes(masks is None, ignore, coded[0].is_colour), classes)
+    pairs = zip(coded[1::2], coded[::2], strict=True)
+    counts = [confusion(found.indices(truth.codes), found.indices(guess.codes), len(found)) for truth, guess in pairs]
+    return Score(found, np.sum(counts, 0))

@@ -1,0 +1,128 @@
+"""The built-in patch network, and the user's own made ready for training."""
+
+import copy
+import importlib
+import inspect
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patchsweep.errors import ArgumentError, LayerError
+from patchsweep.geometry import Shape, per_axis
+from patchsweep.graph import storage
+from patchsweep.graph.capture import capture
+from patchsweep.graph.dense import rewrite
+from patchsweep.graph.sources import snapshot
+from patchsweep.graph.table import Graph
+
+
+def _block(inputs: int, outputs: int, kernel: int = 3) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, kernel, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+
+
+class BuiltIn(nn.Module):
+    """Four stages, each at half the last one's resolution. The head reads the middle pixel of every stage."""
+
+    patch = 54
+
+    def __init__(self, channels: int, classes: int) -> None:
+        super().__init__()
+        self.stages = nn.ModuleList(
+            [
+                nn.Sequential(*_block(channels, 16)),
+                nn.Sequential(nn.MaxPool2d(2), *_block(16, 32)),
+                nn.Sequential(nn.MaxPool2d(2), *_block(32, 48)),
+                nn.Sequential(nn.MaxPool2d(2), *_block(48, 64), *_block(64, 64)),
+            ]
+        )
+        self.head = nn.Sequential(*_block(16 + 32 + 48 + 64, 64, kernel=1), nn.Flatten(), nn.Linear(64, classes))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        middles = []
+        for stage in self.stages:
+            maps = stage(maps)
+            middle = maps.shape[-1] // 2
+            middles.append(maps[..., middle : middle + 1, middle : middle + 1])
+        return self.head(torch.cat(middles, 1))
+
+
+def _import_function(spec: str) -> Callable[..., Any]:
+    module, _, name = spec.rpartition(":")
+    if not module or not name:
+        raise ArgumentError(f"net={spec!r} must be module:function or path/to/file.py:function")
+    sys.path.append(str(Path(module).parent.absolute()))  # last, so that it shadows nothing that is installed
+    try:
+        members = runpy.run_path(module) if module.endswith(".py") else vars(importlib.import_module(module))
+    except Exception as error:  # the user's own code may raise anything
+        raise ArgumentError(f"net={spec!r}: can't import {module} ({type(error).__name__}: {error})") from None
+    finally:
+        sys.path.pop()
+    if not callable(members.get(name)):
+        raise ArgumentError(f"net={spec!r}: {module} has no function {name}")
+    return members[name]
+
+
+def _call_factory(factory: Callable[..., Any], channels: int, classes: int) -> Any:
+    """Fill the parameters whose names mention channels or classes; failing that, two that have no default."""
+    parameters = inspect.signature(factory).parameters
+    named = {name: classes if "class" in name or "out" in name else channels for name in parameters}
+    named = {name: value for name, value in named.items() if "class" in name or "chan" in name}
+    required = [n for n, p in parameters.items() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+    try:
+        return factory(**named) if set(required) <= set(named) else factory(channels, classes)
+    except Exception as error:  # the user's own code may raise anything
+        raise ArgumentError(
+            f"net: {getattr(factory, '__name__', factory)} failed ({type(error).__name__}: {error})"
+        ) from None
+
+
+class _Classifier(nn.Module):
+    """Makes any patch network give one logit for each class."""
+
+    def __init__(self, net: nn.Module, graph: Graph, classes: int) -> None:
+        super().__init__()
+        self.net = net
+        self.head = nn.Identity() if graph.features == classes else nn.Linear(graph.features, classes)
+        self.gives_probabilities = graph.nodes[-1].options.get("function") == "softmax"
+
+    def forward(self, patches: Tensor) -> Tensor:
+        output = self.net(patches).reshape(len(patches), -1)
+        return self.head((output + 1e-30).log() if self.gives_probabilities else output)
+
+
+def make_network(net: Any, patch: Any, channels: int, classes: int) -> tuple[nn.Module, Graph]:
+    """A network of our own to train, and its graph. One that a model file can't hold is refused here."""
+    if net is None:
+        if patch not in (None, BuiltIn.patch):
+            raise ArgumentError(f"patch={patch!r} needs a net of your own; the built-in one has {BuiltIn.patch}")
+        net = BuiltIn
+    elif isinstance(net, str):
+        net = _import_function(net)
+    if callable(net) and not isinstance(net, nn.Module):
+        net = _call_factory(net, channels, classes)
+    if isinstance(net, tuple) and len(net) in (2, 3):
+        net, patch = net[0], net[-1] if patch is None else patch
+    if not isinstance(net, nn.Module):
+        raise ArgumentError(f"net must give a torch.nn.Module or (module, patch), not a {type(net).__name__}")
+    patch = getattr(net, "patch", None) if patch is None else patch
+    if patch is None:
+        raise ArgumentError("net needs its patch size: give --patch, or return (module, patch)")
+    size: Shape = per_axis("patch", patch, 2)
+    net = copy.deepcopy(net).to("cpu", torch.float32)
+    graph = capture(net, channels, size)
+    rewrite(graph)
+    if graph.features != classes or graph.nodes[-1].options.get("function") == "softmax":
+        net = _Classifier(net, graph, classes)
+        graph = capture(net, channels, size)
+    if not any(p.requires_grad for p in net.parameters()) or all(node.op != "conv" for node in graph.nodes):
+        raise LayerError("net has no convolution or dense layer to train")
+    try:
+        storage.check(snapshot(graph, net))
+    except ValueError as error:
+        raise LayerError(str(error)) from None
+    return net, graph

@@ -1,0 +1,65 @@
+"""Pictures for people to look at: classes in colour over the image."""
+
+import colorsys
+from collections.abc import Mapping
+
+import numpy as np
+import PIL.Image
+from PIL import ImageDraw, ImageFont
+
+from patchsweep.formats.classes import Classes
+from patchsweep.formats.labels import unpack_colours
+from patchsweep.geometry import ceil_div
+
+_LONGEST_SIDE = 2048
+# Okabe and Ito's colours, which stay apart for colour-blind eyes.
+_COLOURS = (0xE69F00, 0x56B4E9, 0x009E73, 0xCC79A7, 0xF0E442, 0x0072B2, 0xD55E00)
+_MARGIN, _TEXT = 12, 20
+
+
+def class_colours(classes: Classes) -> np.ndarray:
+    """(3, classes) uint8: the user's own colours, if their labels had any."""
+    if classes.is_colour:
+        return unpack_colours(np.array(classes.values))
+    if classes.palette and max(classes.values) < len(classes.palette):
+        return unpack_colours(np.array(classes.palette)[list(classes.values)])
+    others = [colorsys.hsv_to_rgb(n * 0.618 % 1, 0.9, 255 - n % 3 * 60) for n in range(len(classes))]
+    return np.hstack([unpack_colours(np.array(_COLOURS)), np.array(others, np.uint8).T])[:, : len(classes)]
+
+
+def displayed(pixels: np.ndarray) -> np.ndarray:
+    """(3, y, x) uint8 from any (C, y, x) values. All but 8-bit ones are stretched between two percentiles."""
+    pixels = pixels[: 3 if len(pixels) >= 3 else 1]
+    if pixels.dtype != np.uint8:
+        sample = pixels.ravel()[:: ceil_div(pixels.size, 100_003)]
+        sample = sample[np.isfinite(sample)]
+        low, high = np.percentile(sample.astype(float), (0.5, 99.5)) if sample.size else (0, 1)
+        pixels = np.nan_to_num((pixels - low) * (255 / ((high - low) or 1))).clip(0, 255).astype(np.uint8)
+    return np.broadcast_to(pixels, (3, *pixels.shape[1:]))
+
+
+def overlay(pixels: np.ndarray, indices: np.ndarray, classes: Classes, opacity: float = 0.45) -> np.ndarray:
+    """(3, y, x) uint8, thinned to at most 2048 pixels a side. Where the index is -1 the image shows unchanged."""
+    step = ceil_div(max(indices.shape), _LONGEST_SIDE)
+    image, indices = displayed(pixels[:, ::step, ::step]), indices[::step, ::step]
+    colours = class_colours(classes).take(indices, axis=1).astype(np.uint16)
+    weight = (indices >= 0) * np.uint16(opacity * 256)
+    return ((image * (256 - weight) + colours * weight) >> 8).astype(np.uint8)
+
+
+def side_by_side(panels: Mapping[str, np.ndarray], classes: Classes) -> np.ndarray:
+    """Titled (3, y, x) panels of one size in a row, over a key to the classes."""
+    _, height, width = next(iter(panels.values())).shape
+    band = _TEXT + 2 * _MARGIN
+    sheet = PIL.Image.new("RGB", (len(panels) * (width + _MARGIN) + _MARGIN, height + 2 * band), "white")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(_TEXT)
+    for number, (title, panel) in enumerate(panels.items()):
+        left = _MARGIN + number * (width + _MARGIN)
+        draw.text((left, _MARGIN), title, "black", font)
+        sheet.paste(PIL.Image.fromarray(np.moveaxis(panel, 0, -1)), (left, band))
+    left, top = _MARGIN, band + height + _MARGIN
+    for name, colour in zip(classes.names, class_colours(classes).T.tolist(), strict=True):
+        draw.rectangle((left, top, left + _TEXT, top + _TEXT), tuple(colour))
+        draw.text((left + _TEXT + 6, top), name, "black", font)
+        left += int(draw.textlength(name, font)) + 3 * _TEXT
+    return np.moveaxis(np.asarray(sheet), -1, 0)

@@ -1,0 +1,31 @@
+"""How a training run tells its caller how it goes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from patchsweep.formats.classes import Classes
+from patchsweep.learn.metrics import Score
+
+
+@dataclass(frozen=True)
+class Status:
+    """How a run stands. `done` goes from 0 to 1, and `score` is that of the model that would be kept."""
+
+    done: float
+    step: int
+    loss: float
+    score: Score | None
+
+
+class Observer:
+    """Told how training goes. This one ignores it; the command's draws it."""
+
+    def start(self, classes: Classes, counts: np.ndarray, images: int) -> None:
+        """Before the first step, with the labelled pixels of each class."""
+
+    def update(self, status: Status) -> None:
+        """After each step."""
+
+    def skip(self) -> None:
+        """In place of both, if `out` already holds this very run."""
