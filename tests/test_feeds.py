@@ -87,14 +87,14 @@ def test_resuming_gives_the_uninterrupted_stream(taken):
 
 
 def test_ranks_get_disjoint_shares():
-    assert len(LABELLED) % 7
-    assert sorted(c for rank in range(7) for c in centres(make(train=False, rank=rank, world_size=7))) == LABELLED
-    feeds, left_out = [make(balance=0, rank=rank, world_size=7) for rank in range(7)], []
+    assert len(LABELLED) % 6
+    assert sorted(c for rank in range(6) for c in centres(make(train=False, rank=rank, world_size=6))) == LABELLED
+    feeds, left_out = [make(balance=0, rank=rank, world_size=6) for rank in range(6)], []
     for _ in range(2):
         shares = [centres(feed) for feed in feeds]
-        assert {len(share) for share in shares} == {len(LABELLED) // 7}
+        assert {len(share) for share in shares} == {len(LABELLED) // 6}
         left_out.append(set(LABELLED).difference(*shares))
-        assert len(left_out[-1]) == len(LABELLED) % 7
+        assert len(left_out[-1]) == len(LABELLED) % 6
     assert left_out[0] != left_out[1]
 
 

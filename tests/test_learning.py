@@ -180,7 +180,7 @@ def test_the_reported_score_is_the_saved_models(model):
     [
         (np.s_[::40, ::40], lambda height, width: height == width == 1),
         (np.s_[:, 50::90], lambda height, width: height == 1 < width),
-        (np.s_[:], lambda height, width: height == width > 4),
+        (np.s_[:], lambda height, width: height * width >= 16),
     ],
 )
 def test_windows_follow_the_labels_and_keep_each_label_on_its_pixel(keep, is_expected, monkeypatch):

@@ -1,7 +1,8 @@
 """Training batches that share work between neighbouring labelled pixels.
 
-One dense pass over a window scores every labelled pixel in it. The window's shape follows the labels: a square for
-masks and thick strokes, a strip for straight lines, and a single patch for scattered points.
+One dense pass over a window scores every labelled pixel in it. The window's shape is the one that teaches most for
+its work: a single patch for scattered points, and otherwise a square or a strip. A strip is cheap, because the
+network keeps its strides across it.
 """
 
 from collections.abc import Iterator

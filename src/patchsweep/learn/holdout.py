@@ -12,6 +12,7 @@ from patchsweep.learn.model import Model
 _FEWEST_IMAGES = 5  # with fewer, one image is too large a share of what there is to learn from
 _MOST_PIXELS = 1 << 21  # they are swept several times in a run
 _MOST_OF_A_CLASS = 1 / 3
+_FEWEST_LABELS = 30  # a class with fewer keeps them all
 Part = tuple[int, Region]  # of an image
 
 
@@ -45,6 +46,7 @@ class Holdout:
 def _choose(data: LabelledImages, parts: list[Part], share: float, rng: np.random.Generator) -> tuple[list[Part], int]:
     """Random parts with about `share` of the labels, and how many classes they hold."""
     totals = data.class_counts()
+    most = max(share, _MOST_OF_A_CLASS) * totals * (totals >= _FEWEST_LABELS)
     held, pixels = np.zeros_like(totals), 0
     chosen: list[Part] = []
     order = [parts[number] for number in rng.permutation(len(parts))]
@@ -56,7 +58,7 @@ def _choose(data: LabelledImages, parts: list[Part], share: float, rng: np.rando
                 continue
             counts = count_classes(data.targets[image][region.index], len(totals))
             useful = counts[held == 0].any() if wants_new_class else counts.any()
-            if useful and (held + counts <= max(share, _MOST_OF_A_CLASS) * totals).all():
+            if useful and (held + counts <= most).all():
                 chosen.append((image, region))
                 held, pixels = held + counts, pixels + region.size
     return chosen, int(np.count_nonzero(held))
