@@ -265,4 +265,4 @@ def export(source: np.ndarray, target: np.ndarray, threads: int) -> None:
     pixels = (source.ctypes.data, *_lift(source.strides[:-1], 0))
     planes = (target.ctypes.data, target.strides[0], *_lift(target.strides[1:], 0)[:2])
     transpose = moves.transpose()
-    share(lambda _, counter: tiled.export(transpose, pixels, planes, channels, *_lift(size), counter), threads)
+    share(functools.partial(tiled.export, transpose, pixels, planes, channels, *_lift(size)), threads)

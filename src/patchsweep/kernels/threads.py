@@ -1,4 +1,4 @@
-"""Run a kernel that releases the GIL on several threads at once."""
+"""Run a kernel that releases the GIL on several threads at once, and share its tasks among them."""
 
 import functools
 import os
@@ -6,6 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
+
+from patchsweep.kernels.codelet import helper, pointer, take_ticket
+
+_ROW = 16  # int64 words, so that each thread's counter has cache lines of its own
 
 
 @functools.cache
@@ -15,16 +19,32 @@ def _pool(workers: int, process: int) -> ThreadPoolExecutor:
 
 
 def share(work: Callable[[int, int], None], threads: int) -> None:
-    """Call `work(thread, counter)` on each thread. The threads take tickets for tasks from the counter's address."""
-    counter = np.zeros(1, np.int64)
-    address = counter.ctypes.data
+    """Call `work(thread, team)` on each thread. `team` is for `next_task`."""
+    team = np.zeros((threads + 1, _ROW), np.int64)
+    team[0, 0], address = threads, team.ctypes.data
+    if threads == 1:
+        return work(0, address)
     others = [_pool(threads - 1, os.getpid()).submit(work, thread, address) for thread in range(1, threads)]
     try:
         work(0, address)
-        wait(others)
+        for other in others:
+            other.result()
     except BaseException:
-        counter[0] = 1 << 62
+        team[1:, 0] = 1 << 60
         wait(others)  # the kernels hold bare addresses, so their buffers must outlive them
         raise
-    for other in others:
-        other.result()
+
+
+@helper
+def next_task(team: int, thread: int, tasks: int) -> int:
+    """A task that no thread has had, or -1. Each thread takes its own stretch in order, then helps the others.
+
+    So a thread keeps to the same part of an image from layer to layer, and finds it in its own cache.
+    """
+    threads = pointer(team, np.int64)[0]
+    for turn in range(threads):
+        owner = (thread + turn) % threads
+        task = tasks * owner // threads + take_ticket(team + (owner + 1) * _ROW * 8)
+        if task < tasks * (owner + 1) // threads:
+            return task
+    return -1

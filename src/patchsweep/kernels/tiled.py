@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from patchsweep.kernels.codelet import call, helper, kernel, pointer, take_ticket
+from patchsweep.kernels.codelet import call, helper, kernel, pointer
+from patchsweep.kernels.threads import next_task
 from patchsweep.kernels.vector import LANES, VECTOR_BYTES
 
 
@@ -118,35 +119,33 @@ def _start(job: Any, finishes: Any, tile: int, own: int, spectrum: int) -> bool:
 
 
 @kernel
-def run(jobs: Any, finishes: Any, phase: int, first: int, stop: int, thread: int, counter: int) -> None:
-    """Work on tiles `first` to `stop`, along with the other threads that take tickets from `counter`.
+def run(jobs: Any, finishes: Any, phase: int, first: int, stop: int, thread: int, team: int) -> None:
+    """Work on tiles `first` to `stop`, along with the other threads in the `team`.
 
-    In phase WHOLE a ticket is a block of tiles, taken through every step in memory of this thread's own. Otherwise
-    the tiles are one block in `shared` memory, and a ticket is one tile or one frequency of one phase.
+    In phase WHOLE a task is a block of tiles, taken through every step in memory of this thread's own. Otherwise
+    the tiles are one block in `shared` memory, and a task is one tile or one frequency of one phase.
     """
     job = jobs[0]
     own = job.memory + thread * job.own_bytes
     shared = job.memory + job.threads * job.own_bytes + thread * job.block_bytes
     rejected = pointer(shared + job.rejected, np.uint8)
     in_pitch, out_pitch = job.vectors * VECTOR_BYTES, job.out_vectors * VECTOR_BYTES
-    upcoming = thread  # a thread holds its next ticket too, so that it can fetch that block's pixels early
+    tasks = job.products if phase == MULTIPLY else stop - first
     while True:
-        ticket, upcoming = upcoming, job.threads + take_ticket(counter)
-        if ticket >= (job.products if phase == MULTIPLY else stop - first):
+        task = next_task(team, thread, -(-tasks // job.block) if phase == WHOLE else tasks)
+        if task < 0:
             return
         base, count = first, stop - first
-        rows = frequencies = range(ticket, ticket + 1)
+        rows = frequencies = range(task, task + 1)
         if phase == WHOLE:
-            base = first + ticket * job.block
+            base = first + task * job.block
             count = min(job.block, stop - base)
-            if count <= 0:
-                return
             rows, frequencies = range(count), range(job.products)
         if phase in (WHOLE, FORWARD):
             for row in rows:
                 rejected[row] = _start(job, finishes, base + row, own, shared + job.spectra + row * in_pitch)
         if phase in (WHOLE, MULTIPLY):
-            ahead = _corner(job, first + upcoming * job.block)
+            ahead = _corner(job, base + count)
             for frequency in frequencies:
                 spectra = shared + job.spectra + frequency * job.spectra_pitch
                 results = shared + job.results + frequency * job.results_pitch
@@ -167,15 +166,15 @@ def run(jobs: Any, finishes: Any, phase: int, first: int, stop: int, thread: int
 
 @kernel
 def export(
-    transpose: int, source: Any, target: Any, channels: int, depth: int, height: int, width: int, counter: int
+    transpose: int, source: Any, target: Any, channels: int, depth: int, height: int, width: int, thread: int, team: int
 ) -> None:
-    """Copy a channels-last map to channel-first planes, a row for each ticket.
+    """Copy a channels-last map to channel-first planes, a row for each task.
 
     `source` and `target` are an address and the byte strides of (z, y, x) and of (channel, z, y).
     """
     while True:
-        z, y = divmod(take_ticket(counter), height)
-        if z >= depth:
+        z, y = divmod(next_task(team, thread, depth * height), height)
+        if z < 0:
             return
         pixels, planes = source[0] + z * source[1] + y * source[2], target[0] + z * target[2] + y * target[3]
         call(transpose, (pixels, source[3], width, channels, planes, target[1]))
