@@ -59,6 +59,8 @@ ACTIVATIONS = [
     *(nn.Tanhshrink, nn.Softshrink, nn.Identity, nn.Dropout, nn.AlphaDropout),
     lambda: nn.ReLU(inplace=True),
     lambda: nn.GELU("tanh"),
+    lambda: nn.CELU(0.4),
+    lambda: nn.Softplus(2),
     lambda: nn.Threshold(0.0, 0.0),
 ]
 
@@ -82,7 +84,8 @@ def networks(draw, ranks=(1, 2, 2, 2, 3)):
         kernel = sizes(3, 1, 2) if rank == 3 else sizes(3, 1, 2, 4, 5, 7)
         stride, dilation = sizes(1, 1, 1, 1, 2), sizes(1, 1, 1, 1, 2)
         width = draw(widths)
-        groups = draw(st.sampled_from([1, 1, 1, math.gcd(channels, width)]))
+        groups = draw(st.sampled_from([1, 1, 1, math.gcd(channels, width), math.gcd(channels, 2), channels]))
+        width = width if width % groups == 0 else channels
         layers.append(layer("Conv")(channels, width, kernel, stride, 0, dilation, groups, bias=draw(st.booleans())))
         windows.append((kernel, stride, dilation))
         channels = width

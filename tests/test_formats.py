@@ -40,7 +40,11 @@ def load_labels(*paths, **options):
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
 def test_sixteen_bit_values_are_kept(tmp_path, channels, suffix):
     pixels = np.resize(np.array([0, 255, 40_000, 65_535, 7], np.uint16), (6, 7, channels))
-    layout = {"photometric": "rgb" if channels > 2 else "minisblack", "planarconfig": "contig", "extrasample": None if channels % 2 else 2}
+    layout = {
+        "photometric": "rgb" if channels > 2 else "minisblack",
+        "planarconfig": "contig",
+        "extrasample": None if channels % 2 else 2,
+    }
     imagecodecs.imwrite(tmp_path / f"a{suffix}", pixels.squeeze(), **layout if suffix == ".tif" else {})
     np.testing.assert_array_equal(ps.open_image(tmp_path / f"a{suffix}")[...], pixels.transpose(2, 0, 1), strict=True)
 

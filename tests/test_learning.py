@@ -40,7 +40,7 @@ def test_the_built_in_network_learns_and_runs_on_the_kernels():
     image, _, truth = scene(1)
     assert (model.predict(image) == truth).mean() > 0.95
     plan = model.plan((1, 512, 512))
-    assert all(method for name, method in zip(plan.names, plan.methods, strict=True) if "Conv2d" in name)
+    assert "torch" not in [method for _, method in plan.layers]
     assert "winograd" in str(plan) or "fft" in str(plan)
 
 

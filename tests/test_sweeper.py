@@ -88,6 +88,22 @@ def test_activations_hold_over_the_whole_range(make):
     np.testing.assert_allclose(ps.Sweeper(net, 1)(image), each_pixel(net, image, (1,)), rtol=1e-5, atol=5e-7)
 
 
+@pytest.mark.parametrize("channels", [1, 2, 16, 101])
+@pytest.mark.parametrize("layer", [nn.Softmax(1), nn.LogSoftmax(1)], ids=str)
+def test_softmax_holds_over_the_whole_range(layer, channels):
+    image = noise(channels, 300) * np.geomspace(1e-3, 1e3, 300, dtype=np.float32)
+    image[0, [7, 11, 15]] = np.nan, np.inf, -np.inf
+    np.testing.assert_allclose(ps.Sweeper(layer, 1)(image), each_pixel(layer, image, (1,)), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("groups", [2, 4, 8, 24])
+@pytest.mark.parametrize("first", [nn.Identity(), nn.Conv2d(24, 24, 1)], ids=["pixels", "features"])
+def test_a_nan_keeps_to_its_group(groups, first):
+    net, image = nn.Sequential(first, nn.Conv2d(24, 24, 3, groups=groups), nn.Flatten()), noise(24, 20, 21)
+    image[5, 9, 9] = np.nan
+    assert_exact(ps.Sweeper(net, 3)(image), each_pixel(net, image, (3, 3)))
+
+
 @pytest.mark.parametrize("tile", [32, 37, 50])
 def test_tiles_leave_no_seam(tile):
     (net, patch), image = two_pools(), noise(3, 97, 131)

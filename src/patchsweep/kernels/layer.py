@@ -12,7 +12,8 @@ import numpy as np
 from patchsweep.geometry import Region, Shape, ceil_div, round_up
 from patchsweep.kernels import moves, tiled
 from patchsweep.kernels.algorithms import Algorithm
-from patchsweep.kernels.product import ROWS, panels, product
+from patchsweep.kernels.product import ROWS, depthwise, panels, product
+from patchsweep.kernels.softmax import softmax
 from patchsweep.kernels.threads import share
 from patchsweep.kernels.transform import scratch_bytes, transform
 from patchsweep.kernels.vector import LANES, VECTOR_BYTES
@@ -27,11 +28,11 @@ class Finish:
     """Per pixel: an optional (outputs, inputs) matrix, then activation(scale * value + shift, *parameters)."""
 
     channels: int
-    matrix: np.ndarray | None = None
-    scale: Any = 1.0
-    shift: Any = 0.0
     activation: str = "identity"
     parameters: tuple[Any, Any] = (0.0, 0.0)
+    scale: Any = 1.0
+    shift: Any = 0.0
+    matrix: np.ndarray | None = None
 
 
 @dataclass
@@ -41,9 +42,13 @@ class FusedLayer:
     channels: int
     dilation: Shape
     finishes: list[Finish]  # the first has no matrix
-    weight: np.ndarray | None = None  # (outputs, channels, *kernel)
+    weight: np.ndarray | None = None  # (outputs, channels, *kernel), or (channels, 1, *kernel) if depthwise
     pool: str = "max"
     window: list[Shape] = field(default_factory=list)  # the offsets that are pooled, if any
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.weight is not None and self.weight.shape[1] != self.channels
 
     @property
     def kernel(self) -> Shape:
@@ -175,15 +180,19 @@ class PreparedLayer:
         weights, depth = (
             (0, 0) if finish.matrix is None else (self._keep(pack_direct(finish.matrix)), len(finish.matrix.T))
         )
-        return weights, depth, count, moves.scatter(vectors=count, activation=finish.activation), parameters, rows
+        scatter = (softmax if "softmax" in finish.activation else moves.scatter)(
+            vectors=count, activation=finish.activation
+        )
+        return weights, depth, count, scatter, parameters, rows
 
     def _prepare_direct(self, weight: np.ndarray) -> None:
         job, algorithm, pitch = self._job, self.algorithm, vectors(self.layer.channels) * VECTOR_BYTES
         rows = _offsets(algorithm.outputs, algorithm.tile) * pitch
-        terms = _offsets(algorithm.kernel, algorithm.tile)[:, None] * pitch + np.arange(self.layer.channels) * 4
+        terms = _offsets(algorithm.kernel, algorithm.tile)[:, None] * pitch + np.arange(weight.shape[1]) * 4
         job["direct_rows"] = self._keep(np.resize(rows, round_up(len(rows), ROWS)))
         job["direct_terms"], job["direct_depth"] = self._keep(terms), terms.size
-        job["direct_weights"] = self._keep(pack_direct(weight))
+        job["direct_weights"] = self._keep(pack_direct(weight, by_vector=self.layer.is_depthwise))
+        job["direct"] = depthwise() if self.layer.is_depthwise else product()
 
     def _prepare_transforms(self, weight: np.ndarray) -> None:
         job, algorithm = self._job, self.algorithm

@@ -23,6 +23,10 @@ def _for_each_vector(emit: Emitter, vectors: int, body: Callable[[Int | int], No
             body(channel)
 
 
+def load_parameters(table: Int, channel: Int | int) -> list[Vector]:
+    return [(table + channel * PARAMETERS + row * VECTOR_BYTES).load() for row in range(PARAMETERS)]
+
+
 def _pool(kind: str, values: list[Vector]) -> Vector:
     if kind == "sum" or len(values) == 1:
         return functools.reduce(operator.add, values)
@@ -99,13 +103,12 @@ def scatter(
 ) -> None:
     """Write activation(scale * pixel + shift) to the offsets in `points`, skipping the negative ones."""
 
-    def load_parameters(channel: Int | int) -> list[Vector]:
-        return [(parameters + channel * PARAMETERS + row * VECTOR_BYTES).load() for row in range(PARAMETERS)]
-
-    held = {number * VECTOR_BYTES: load_parameters(number * VECTOR_BYTES) for number in range(min(vectors, _UNROLLED))}
+    held = {
+        at: load_parameters(parameters, at) for at in range(0, min(vectors, _UNROLLED) * VECTOR_BYTES, VECTOR_BYTES)
+    }
 
     def write(store: Callable[[Int, Vector], None], pixel: Int, to: Int, channel: Int | int) -> None:
-        scale, shift, *others = held[channel] if isinstance(channel, int) else load_parameters(channel)
+        scale, shift, *others = held[channel] if isinstance(channel, int) else load_parameters(parameters, channel)
         store(to + channel, ACTIVATIONS[activation]((pixel + channel).load().fma(scale, shift), *others))
 
     for streams, store in enumerate((Int.store, Int.stream)):

@@ -86,3 +86,28 @@ def product(
                 multiply_panel(width)
         panel.value += depth * chosen * VECTOR_BYTES
         done.value += chosen
+
+
+@codelet
+def depthwise(
+    emit: Emitter,
+    source: Int,
+    rows: Int,
+    row_count: Int,
+    terms: Int,
+    depth: Int,
+    weights: Int,
+    vectors: Int,
+    target: Int,
+    pitch: Int,
+) -> None:
+    """As `product`, but each channel is summed on its own, and each term's weights lie a `pitch` apart."""
+    with emit.loop(row_count, ROWS) as first, emit.loop(pitch, VECTOR_BYTES) as channel:
+        starts = [source + rows.entry(first + row) for row in range(ROWS)]
+        sums = [Variable(emit.vector(0.0)) for _ in starts]
+        with emit.loop(depth) as k:
+            factor, offset = (weights + k * pitch + channel).load(), terms.entry(k) + channel
+            for start, total in zip(starts, sums, strict=True):
+                total.value = (start + offset).load().fma(factor, total.value)
+        for row, total in enumerate(sums):
+            (target + (first + row) * pitch + channel).store(total.value)

@@ -13,9 +13,9 @@ _ROW = 16  # int64 words, so that each thread's counter has cache lines of its o
 
 
 @functools.cache
-def _pool(workers: int, process: int) -> ThreadPoolExecutor:
-    """A forked child has another process number, and so gets threads of its own."""
-    return ThreadPoolExecutor(workers, "patchsweep")
+def _worker(thread: int, process: int) -> ThreadPoolExecutor:
+    """Each number keeps its thread, and so its cache. A forked child is another process, and gets threads anew."""
+    return ThreadPoolExecutor(1, f"patchsweep-{thread}")
 
 
 def share(work: Callable[[int, int], None], threads: int) -> None:
@@ -24,7 +24,7 @@ def share(work: Callable[[int, int], None], threads: int) -> None:
     team[0, 0], address = threads, team.ctypes.data
     if threads == 1:
         return work(0, address)
-    others = [_pool(threads - 1, os.getpid()).submit(work, thread, address) for thread in range(1, threads)]
+    others = [_worker(thread, os.getpid()).submit(work, thread, address) for thread in range(1, threads)]
     try:
         work(0, address)
         for other in others:

@@ -27,7 +27,7 @@ FINISH = _record("weights depth vectors scatter parameters rows")
 # Addresses, byte counts and sizes. The fields from `points` on are offsets into a thread's own scratch memory.
 JOB = _record(
     """source target stream gather product forward inverse window gains probes probe_count probe_size
-    channels vectors out_vectors direct_weights direct_rows direct_terms direct_depth counting
+    channels vectors out_vectors direct direct_weights direct_rows direct_terms direct_depth counting
     products weights fetches fetch_step block block_rows spectra spectra_pitch results results_pitch rejected
     threads memory own_bytes block_bytes points gathered energies scratch outputs spare""",
     "source_strides target_strides size dilation tile tile_outputs counts",
@@ -110,10 +110,8 @@ def _start(job: Any, finishes: Any, tile: int, own: int, spectrum: int) -> bool:
     if job.direct_weights:
         values, count = own + job.outputs, job.tile_outputs[0] * job.tile_outputs[1] * job.tile_outputs[2]
         rows, terms, depth, vectors = job.direct_rows, job.direct_terms, job.direct_depth, job.out_vectors
-        call(
-            job.product,
-            (gathered, rows, count, terms, depth, job.direct_weights, vectors, values, vectors * VECTOR_BYTES),
-        )
+        pitch = vectors * VECTOR_BYTES
+        call(job.direct, (gathered, rows, count, terms, depth, job.direct_weights, vectors, values, pitch))
     _finish(job, finishes, tile, own, values)
     return True
 

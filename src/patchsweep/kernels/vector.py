@@ -1,5 +1,6 @@
 """Explicit SIMD for Numba: integers and float32 vectors that emit LLVM IR as Python operates on them."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
@@ -142,11 +143,16 @@ class Vector(Value):
         mask = ir.Constant(_INT_VECTOR, lanes)
         return Vector(self.builder, self.builder.shuffle_vector(self.ir, (other or self).ir, mask))
 
-    def total(self) -> "Vector":
-        """The sum of the lanes, in every lane."""
+    def exponent(self) -> "Vector":
+        """floor(log2(self)), for positive normal numbers."""
+        bits = self.builder.lshr(self.builder.bitcast(self.ir, _INT_VECTOR), ir.Constant(_INT_VECTOR, [23] * LANES))
+        return Vector(self.builder, self.builder.sitofp(bits, _VECTOR)) - 127
+
+    def total(self, combine: Callable[[Any, Any], "Vector"] = operator.add) -> "Vector":
+        """The lanes combined into one, in every lane."""
         result = self
         for bit in range(LANES.bit_length() - 1):
-            result = result + result.shuffle([lane ^ (1 << bit) for lane in range(LANES)])
+            result = combine(result, result.shuffle([lane ^ (1 << bit) for lane in range(LANES)]))
         return result
 
 

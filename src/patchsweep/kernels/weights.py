@@ -12,11 +12,14 @@ from patchsweep.kernels.vector import LANES
 WORKING_BYTES = 1 << 21  # the float64 products in flight while weights are transformed
 
 
-def pack_direct(weight: np.ndarray) -> np.ndarray:
-    """Pack (outputs, channels, *kernel) weights for one sum over taps and channels."""
+def pack_direct(weight: np.ndarray, by_vector: bool = False) -> np.ndarray:
+    """Pack (outputs, channels, *kernel) weights for one sum over taps and channels, in panels or tap by tap."""
     matrix = np.moveaxis(weight, (0, 1), (-1, -2)).reshape(-1, len(weight))
     packed = aligned_zeros(len(matrix) * round_up(len(weight), LANES))
-    pack(matrix, packed)
+    if by_vector:
+        packed.reshape(len(matrix), -1)[:, : len(weight)] = matrix
+    else:
+        pack(matrix, packed)
     return packed
 
 

@@ -18,7 +18,7 @@ _WINOGRAD_TILES = (4, 6, 7, 8)
 _FFT_TILES = (8, 12, 16, 20, 24, 32)
 _MOST_TILE_POINTS = 4096
 _L2, _L3 = 900 << 10, 32 << 20
-_LAUNCH = 100_000  # waking the threads
+_LAUNCH = 150_000  # waking the threads and waiting for them
 
 # Rounding error as a share of the largest value is about _ERROR * noise * sqrt(channels). A tile that is `contrast`
 # times stronger than its weakest window gives that window `contrast` times the error, which must stay in _BUDGET.
@@ -72,6 +72,8 @@ def _tile_cycles(layer: FusedLayer, algorithm: Algorithm) -> float:
     if algorithm.products:
         transforms = (vectors(layer.channels) + vectors(outputs)) * (3 + len(algorithm.tile))
         cycles += algorithm.products * (transforms + _product_cycles(layer.channels, outputs))
+    elif layer.is_depthwise:
+        cycles += pixels * math.prod(layer.kernel) * vectors(outputs)
     elif layer.weight is not None:
         cycles += round_up(pixels, ROWS) * _product_cycles(layer.weight[0].size, outputs)
     for finish in layer.finishes:
@@ -106,15 +108,23 @@ def _transform_cycles(layer: FusedLayer, method: Method, weight_bytes: int, tile
     return cycles + max(busiest * threads - tiles, 0) * (cycles / tiles + _tile_cycles(layer, algorithm))
 
 
+def moving_cycles(pixels: int, results: int, in_torch: int, map_bytes: int, arena_bytes: int, threads: int) -> float:
+    """What a tile costs besides its kernels' work, from the values that it reads, gives and passes through PyTorch."""
+    serial = 400_000 + 4 * pixels
+    # Maps that outgrow the cache go through memory. Smaller ones, if threads share them, go from core to core.
+    per_byte = 0.12 * min(arena_bytes / _L3, 1) if threads == 1 else 0.12 if arena_bytes > 2 * _L3 else 0.3
+    return threads * serial + 2 * results + 4 * in_torch + per_byte * map_bytes
+
+
 def options(layer: FusedLayer, size: Shape, threads: int, reads_pixels: bool) -> list[Option]:
     """Every accurate way to compute `size` outputs of a layer. The first is direct."""
     matrices = [layer.weight, *(finish.matrix for finish in layer.finishes)]
     # The direct weights are always there, for the tiles that can't be transformed. Their offset table is int64.
     direct_bytes = sum(m[0].size * (vectors(len(m)) * VECTOR_BYTES + 8) for m in matrices if m is not None)
     found = []
-    for algorithm in [_direct_algorithm(layer, size), *_transforms(layer.kernel)]:
+    for algorithm in [_direct_algorithm(layer, size), *([] if layer.is_depthwise else _transforms(layer.kernel))]:
         tiles = math.prod(tile_counts(size, algorithm.outputs, layer.dilation))
-        cycles = tiles * _tile_cycles(layer, algorithm) + threads * _LAUNCH
+        cycles = tiles * _tile_cycles(layer, algorithm) + (threads * _LAUNCH if threads > 1 else _LAUNCH / 4)
         if not algorithm.products:
             method = Method(algorithm, 4)
             cycles += tiles * direct_bytes * 0.04 * (direct_bytes > _L2)

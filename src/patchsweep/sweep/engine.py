@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
-from patchsweep.geometry import Region, Shape
+from patchsweep.geometry import Region, Shape, ceil_div
 from patchsweep.graph.operators import apply
 from patchsweep.graph.table import Graph, Node
 from patchsweep.kernels.layer import PreparedLayer, export
@@ -19,7 +19,7 @@ from patchsweep.sweep.fuse import Step
 from patchsweep.sweep.plan import Plan
 
 _MOST_PROGRAMS = 16
-_BAND_ROWS = 4
+_BAND_BYTES = 1 << 19
 Program = Callable[[np.ndarray, np.ndarray], None]
 
 
@@ -35,10 +35,11 @@ def _run_in_torch(node: Node, sources: list[np.ndarray], target: np.ndarray) -> 
 def _concatenate(sources: list[np.ndarray], target: np.ndarray, threads: int) -> None:
     """Straight into the target: PyTorch would take these strided maps through a channel-first copy."""
     size = target.shape[:-1]
-    bands = [(*band.index, slice(None)) for band in Region.of(size).tiles((_BAND_ROWS, *size[1:]))]
+    rows = ceil_div(_BAND_BYTES, target.strides[0])
+    bands = [(*band.index, slice(None)) for band in Region.of(size).tiles((rows, *size[1:]))]
 
     def copy_bands(thread: int, _: int) -> None:
-        for band in bands[thread::threads]:
+        for band in bands[len(bands) * thread // threads : len(bands) * (thread + 1) // threads]:
             np.concatenate([source[band] for source in sources], -1, target[band])
 
     share(copy_bands, threads)
@@ -51,26 +52,25 @@ class Engine:
         self._graph, self._steps = graph, steps
         self._plan: Plan | None = None
         self._layers: dict[int, PreparedLayer] = {}
-        self._programs: dict[Shape, Program] = {}
+        self._programs: dict[tuple[int, Shape], Program] = {}
         self._buffer = aligned_zeros(0)
 
-    def run(self, plan: Plan, pixels: np.ndarray, out: np.ndarray) -> None:
-        """Fill `out`, (F, *size), from the (C, *(size + patch - 1)) `pixels` under its patches."""
+    def run(self, plan: Plan, pixels: Sequence[np.ndarray], outs: Sequence[np.ndarray]) -> None:
+        """Fill up to `plan.workers` tiles, (F, *size), each from the (C, *(size + patch - 1)) pixels under it."""
         if plan is not self._plan:
             self._prepare(plan)
-        size = out.shape[1:]
-        if size not in self._programs:
-            if len(self._programs) >= _MOST_PROGRAMS:
-                self._programs.clear()
-            self._programs[size] = self._program(plan, size)
-        self._programs[size](pixels, out)
+        keys = [(worker, out.shape[1:]) for worker, out in enumerate(outs)]
+        if len(self._programs) > _MOST_PROGRAMS * plan.workers:
+            self._programs.clear()
+        self._programs |= {key: self._program(plan, *key) for key in keys if key not in self._programs}
+        share(lambda worker, _: self._programs[keys[worker]](pixels[worker], outs[worker]), len(outs))
 
     def _prepare(self, plan: Plan) -> None:
         self._plan, self._programs = None, {}
         wanted = {number: method.algorithm for number, method in enumerate(plan.methods) if method}
         self._layers = {number: layer for number, layer in self._layers.items() if layer.algorithm == wanted[number]}
         self._slots = allocate(self._graph, self._steps, plan.tile)
-        length = arena_length(self._slots) + plan.scratch_bytes // 4
+        length = plan.workers * (arena_length(self._slots) + plan.scratch_bytes // 4)
         if length != len(self._buffer):
             del self._buffer  # the old buffer and the new must not both count against the budget
             self._buffer = aligned_zeros(length)
@@ -79,8 +79,9 @@ class Engine:
                 self._layers[number] = PreparedLayer(step.layer, wanted[number])
         self._plan = plan
 
-    def _program(self, plan: Plan, size: Shape) -> Program:
-        scratch = self._buffer[arena_length(self._slots) :]
+    def _program(self, plan: Plan, worker: int, size: Shape) -> Program:
+        buffer = self._buffer.reshape(plan.workers, -1)[worker]
+        scratch = buffer[arena_length(self._slots) :]
         maps: dict[int, np.ndarray] = {}
         actions: list[Callable[[], object]] = []
 
@@ -88,8 +89,8 @@ class Engine:
             slot, shape = self._slots[node], map_size(self._graph, node, size)
             stop = slot.start + math.prod(shape) * slot.pitch
             # The last pixel's vector reaches past the map, and an old NaN there would change how its tile is computed.
-            actions.append(functools.partial(self._buffer[stop : stop + LANES].fill, 0))
-            return self._buffer[slot.start : stop].reshape(*shape, -1)[..., : self._graph.nodes[node].channels]
+            actions.append(functools.partial(buffer[stop : stop + LANES].fill, 0))
+            return buffer[slot.start : stop].reshape(*shape, -1)[..., : self._graph.nodes[node].channels]
 
         maps[0] = view(0)
         for number, (step, method) in enumerate(zip(self._steps, plan.methods, strict=True)):
@@ -100,17 +101,17 @@ class Engine:
                 continue
             maps[step.output] = target = view(step.output)
             if method:
-                actions.append(self._layers[number].bind(method, sources[0], target, scratch, plan.threads))
-            elif step.node.op == "concat":
-                actions.append(functools.partial(_concatenate, sources, target, plan.threads))
-            else:
+                actions.append(self._layers[number].bind(method, sources[0], target, scratch, plan.team))
+            elif step.is_torch:
                 actions.append(functools.partial(_run_in_torch, step.node, sources, target))
+            else:
+                actions.append(functools.partial(_concatenate, sources, target, plan.team))
         first, last = maps[0], maps[len(self._graph.nodes) - 1]
 
         def program(pixels: np.ndarray, out: np.ndarray) -> None:
             first[...] = np.moveaxis(pixels, 0, -1)
             for action in actions:
                 action()
-            export(last, out, plan.threads)
+            export(last, out, plan.team)
 
         return program

@@ -15,23 +15,29 @@ from patchsweep.kernels.layer import Finish, FusedLayer
 
 _MOST_CELLS = 64  # a larger pooling window is left to PyTorch
 _MOST_CELLS_BEFORE_CONV = 9  # overlapping tiles pool some pixels twice, which pays only for a small window
+_MOST_GROUPS = 4
 _LARGEST_HEAD = 1 << 16  # weights of a 1x1 convolution that stay in the cache from tile to tile
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
-# PyTorch's activations as the kernels' activations and their parameters.
-_ACTIVATIONS: dict[str, Callable[..., tuple[str, Any, Any] | None]] = {
-    "relu": lambda: ("clamp", 0, math.inf),
-    "relu6": lambda: ("clamp", 0, 6),
-    "hardtanh": lambda min_val, max_val: ("clamp", min_val, max_val),
-    "clamp": lambda min, max: ("clamp", -math.inf if min is None else min, math.inf if max is None else max),
-    "leaky_relu": lambda negative_slope: ("leaky", negative_slope, 0),
-    "abs": lambda: ("leaky", -1, 0),
-    "elu": lambda alpha: ("elu", alpha, 1),
-    "selu": lambda: ("elu", _SELU_SCALE * _SELU_ALPHA, _SELU_SCALE),
-    "tanh": lambda: ("tanh", 0, 0),
-    "sigmoid": lambda: ("sigmoid", 0, 0),
-    "silu": lambda: ("silu", 0, 0),
-    "gelu": lambda approximate: ("gelu", 0, 0) if approximate == "none" else None,
+# PyTorch's activations as the kernels': a name, two parameters, and a scale and shift that come first.
+_ACTIVATIONS: dict[str, Callable[..., tuple[Any, ...] | None]] = {
+    **{name: lambda name=name: (name,) for name in ("tanh", "sigmoid", "silu", "mish", "softsign", "hardswish")},
+    "relu": lambda: ("clamp", (0, math.inf)),
+    "relu6": lambda: ("clamp", (0, 6)),
+    "hardtanh": lambda min_val, max_val: ("clamp", (min_val, max_val)),
+    "hardsigmoid": lambda: ("clamp", (0, 1), 1 / 6, 0.5),
+    "clamp": lambda min, max: ("clamp", (-math.inf if min is None else min, math.inf if max is None else max)),
+    "leaky_relu": lambda negative_slope: ("leaky", (negative_slope, 0)),
+    "rrelu": lambda lower, upper: ("leaky", ((lower + upper) / 2, 0)),
+    "abs": lambda: ("leaky", (-1, 0)),
+    "elu": lambda alpha: ("elu", (alpha, 1)),
+    "selu": lambda: ("elu", (_SELU_SCALE * _SELU_ALPHA, _SELU_SCALE)),
+    "celu": lambda alpha: ("elu", (alpha, alpha), 1 / alpha) if alpha > 0 else None,
+    "gelu": lambda approximate: ("gelu" if approximate == "none" else "tanh_gelu",),
+    "softplus": lambda beta, threshold: ("softplus", (1 / beta, threshold), beta),
+    "logsigmoid": lambda: ("softplus", (-1, math.inf), -1),
+    "softmax": lambda: ("softmax", (1, 0)),
+    "log_softmax": lambda: ("log_softmax", (1, 0)),
 }
 
 
@@ -47,7 +53,11 @@ class Step:
 
     @property
     def is_view(self) -> bool:
-        return self.node.op == "crop" and self.layer is None
+        return self.node.op == "crop"
+
+    @property
+    def is_torch(self) -> bool:
+        return self.layer is None and self.node.op not in ("crop", "concat")
 
 
 def _affine(node: Node) -> tuple[Any, Any] | None:
@@ -76,14 +86,15 @@ def _affine(node: Node) -> tuple[Any, Any] | None:
 def _as_finish(node: Node) -> Finish | None:
     """The node as per-pixel work that a kernel can do on a tile."""
     if affine := _affine(node):
-        return Finish(node.channels, None, *affine)
+        return Finish(node.channels, scale=affine[0], shift=affine[1])
     if node.op == "prelu":
         return Finish(node.channels, activation="leaky", parameters=(node.tensors["weight"].numpy(), 0))
-    if node.op == "elementwise" and node.options["function"] in _ACTIVATIONS:
+    if node.op in ("elementwise", "channelwise") and node.options["function"] in _ACTIVATIONS:
         found = _ACTIVATIONS[node.options["function"]](**node.options["arguments"])
-        return found and Finish(node.channels, activation=found[0], parameters=found[1:])
-    if _is_plain_conv(node) and math.prod(node.window.kernel) == 1 and node.tensors["weight"].numel() <= _LARGEST_HEAD:
-        return Finish(node.channels, node.tensors["weight"].flatten(1).numpy(), shift=_bias(node))
+        return Finish(node.channels, *found) if found else None
+    is_head = node.op == "conv" and node.options["groups"] == 1 and math.prod(node.window.kernel) == 1
+    if is_head and node.tensors["weight"].numel() <= _LARGEST_HEAD:
+        return Finish(node.channels, matrix=node.tensors["weight"].flatten(1).numpy(), shift=_bias(node))
     return None
 
 
@@ -108,8 +119,16 @@ def _extend(finishes: list[Finish], finish: Finish) -> None:
         finishes.append(finish)
 
 
-def _is_plain_conv(node: Node) -> bool:
-    return node.op == "conv" and node.options["groups"] == 1
+def _is_depthwise(node: Node) -> bool:
+    return node.options["groups"] == node.channels > 1 and node.tensors["weight"].shape[1] == 1
+
+
+def _weight(node: Node) -> np.ndarray:
+    """A few groups run as one convolution with zeros between them: transforms save more than the zeros cost."""
+    weight, groups = node.tensors["weight"], node.options["groups"]
+    if groups == 1 or _is_depthwise(node):
+        return weight.numpy()
+    return torch.block_diag(*weight.flatten(1).chunk(groups)).view(node.channels, -1, *weight.shape[2:]).numpy()
 
 
 def _bias(node: Node) -> np.ndarray:
@@ -126,8 +145,24 @@ def _cells(node: Node) -> list[Shape]:
 class _Fuser:
     def __init__(self, graph: Graph) -> None:
         self.nodes, self.consumers = graph.nodes, graph.consumers()
+        # For each node: whether a convolution lies before it, and whether a NaN in it is in all of a pixel's channels.
+        self.is_raw, self.is_mixed = [True], [False]
+        for node in graph.nodes[1:]:
+            self.is_raw.append(node.op != "conv" and any(self.is_raw[source] for source in node.inputs))
+            keeps_mix = node.op in ("max_pool", "sum_pool") or _as_finish(node) is not None
+            self.is_mixed.append(
+                node.options.get("groups") == 1 or (self.is_mixed[node.inputs[0]] and (keeps_mix or node.op == "conv"))
+            )
         self.taken: set[int] = set()  # done by an earlier step
         self.hoisted: set[int] = set()  # done before the max pooling that they follow
+
+    def is_kernel_conv(self, number: int) -> bool:
+        node = self.nodes[number]
+        if node.op != "conv":
+            return False
+        # The zeros between groups would carry a NaN from one group to the others, unless they all have it.
+        few_groups = node.options["groups"] <= _MOST_GROUPS and self.is_mixed[node.inputs[0]]
+        return node.options["groups"] == 1 or few_groups or _is_depthwise(node)
 
     def following(self, number: int) -> int | None:
         """The only node that reads this one, if it reads nothing else."""
@@ -153,12 +188,12 @@ class _Fuser:
             layer.pool = node.op.removesuffix("_pool")
             number = self.past_hoisted(number)
             after = self.following(number)
-            if after is None or len(cells) > _MOST_CELLS_BEFORE_CONV or not _is_plain_conv(self.nodes[after]):
+            if after is None or len(cells) > _MOST_CELLS_BEFORE_CONV or not self.is_kernel_conv(after):
                 return layer, node, number
             self.taken.add(after)
             number, node = after, self.nodes[after]
-        if _is_plain_conv(node):
-            layer.weight, layer.dilation = node.tensors["weight"].numpy(), node.window.dilation
+        if self.is_kernel_conv(number):
+            layer.weight, layer.dilation = _weight(node), node.window.dilation
             layer.finishes = [Finish(node.channels, scale=layer.finishes[0].scale, shift=_bias(node))]
         elif finish := _as_finish(node):
             layer.finishes = [finish]
@@ -184,15 +219,12 @@ class _Fuser:
 def fuse(graph: Graph, kernels: bool = True) -> list[Step]:
     """The steps that run a dense graph of float32 tensors. Without `kernels`, all are PyTorch's."""
     fuser, steps = _Fuser(graph), []
-    raw = {0}
     for number, node in enumerate(graph.nodes[1:], 1):
-        if node.op != "conv" and raw.intersection(node.inputs):
-            raw.add(number)
         if number in fuser.taken or number in fuser.hoisted:
             continue
         if kernels and (started := fuser.start_layer(number)):
             layer, named, last = started
-            steps.append(Step(named, fuser.grow(layer, last), node.inputs, layer, node.inputs[0] in raw))
+            steps.append(Step(named, fuser.grow(layer, last), node.inputs, layer, fuser.is_raw[node.inputs[0]]))
         else:
             steps.append(Step(node, number, node.inputs))
     return steps

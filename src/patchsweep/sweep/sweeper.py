@@ -1,5 +1,6 @@
 """Sweep a patch network over every pixel of an image, tile by tile."""
 
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from patchsweep.sweep.borders import BORDERS, read_region
 from patchsweep.sweep.engine import Engine
 from patchsweep.sweep.plan import METHODS, Plan, Planner, parse_memory
 
+_MOST_PLANS = 256
 Progress = Callable[[int, int], None]  # pixels done, pixels in all
 
 
@@ -68,7 +70,7 @@ class Sweeper:
         self._memory = None if memory is None else parse_memory(memory)
         self._lock = threading.Lock()  # calls share one set of buffers
         self._planner: Planner | None = None
-        self._plan: Plan | None = None
+        self._plans: dict[tuple[Shape, int], Plan] = {}
         if graph := net if isinstance(net, Graph) else capture_if_obvious(net, patch):
             self._use(graph)
 
@@ -76,7 +78,7 @@ class Sweeper:
         tile = None if self._tile is None else per_axis("tile", self._tile, len(graph.patch))
         graph = graph if isinstance(self._net, Graph) else snapshot(graph, self._net)
         self._planner = planner = Planner(graph, self._method, self._memory, tile)
-        self._engine = Engine(planner.graph, planner.steps)
+        self._plans, self._engine = {}, Engine(planner.graph, planner.steps)
         return planner
 
     def _planner_for(self, shape: Shape) -> Planner:
@@ -99,9 +101,12 @@ class Sweeper:
         """The printable plan for a (C, *S) image: method for each layer, tile, memory and work saved."""
         shape, threads = tuple(map(int, shape)), torch.get_num_threads()
         with self._lock:
-            if not self._plan or (self._plan.shape, self._plan.threads) != (shape, threads):
-                self._plan = self._planner_for(shape).plan(shape, threads)
-            return self._plan
+            planner = self._planner_for(shape)
+            if (shape, threads) not in self._plans:
+                if len(self._plans) >= _MOST_PLANS:
+                    self._plans.clear()
+                self._plans[shape, threads] = planner.plan(shape, threads)
+            return self._plans[shape, threads]
 
     @property
     def _graph(self) -> Graph:
@@ -116,11 +121,10 @@ class Sweeper:
         shape = (self._graph.features, *whole.shape)
         out = resident_empty(shape, plan.threads) if out is None else _checked_output(out, shape, image)
         done = 0
-        for region in whole.tiles(plan.tile):
-            if isinstance(out, np.ndarray):
-                self._compute(plan, image, region, out[region.index])
-            else:
-                out[region.index] = self._compute(plan, image, region)
+        in_place = isinstance(out, np.ndarray)
+        for region, values in self._sweep(plan, image, whole, out if in_place else None):
+            if not in_place:
+                out[region.index] = values  # from this thread alone, since tiles may share a stored chunk
             done += region.size
             if progress:
                 progress(done, whole.size)
@@ -130,9 +134,7 @@ class Sweeper:
         """Yield each tile of `regions` (by default the whole image) with its (F, *size) values, to keep or reduce."""
         image = as_image(image)
         for region in [Region.of(image.shape[1:])] if regions is None else regions:
-            plan = self.plan((image.shape[0], *region.shape))
-            for tile in region.tiles(plan.tile):
-                yield tile, self._compute(plan, image, tile)
+            yield from self._sweep(self.plan((image.shape[0], *region.shape)), image, region)
 
     def _convert(self, pixels: np.ndarray) -> np.ndarray:
         converted = np.asarray(self._preprocess(pixels.copy())) if self._preprocess else pixels
@@ -140,12 +142,19 @@ class Sweeper:
             raise ArgumentError(f"preprocess must keep the shape {pixels.shape}, but returned {converted.shape}")
         return converted
 
-    def _compute(self, plan: Plan, image: Any, region: Region, out: np.ndarray | None = None) -> np.ndarray:
-        pixels = read_region(image, region.under_patches(self._graph.patch), self._border, self._convert)
-        out = np.empty((self._graph.features, *region.shape), np.float32) if out is None else out
-        with self._lock:
-            self._engine.run(plan, pixels, out)
-        return out
+    def _read(self, image: Any, tile: Region) -> np.ndarray:
+        return read_region(image, tile.under_patches(self._graph.patch), self._border, self._convert)
+
+    def _sweep(
+        self, plan: Plan, image: Any, region: Region, out: np.ndarray | None = None
+    ) -> Iterator[tuple[Region, np.ndarray]]:
+        tiles, features = region.tiles(plan.tile), self._graph.features
+        while wave := list(itertools.islice(tiles, plan.workers)):
+            outs = [np.empty((features, *t.shape), np.float32) if out is None else out[t.index] for t in wave]
+            pixels = [self._read(image, tile) for tile in wave]  # the caller's objects stay on the caller's thread
+            with self._lock:
+                self._engine.run(plan, pixels, outs)
+            yield from zip(wave, outs, strict=True)
 
 
 def _checked_output(out: Any, shape: Shape, image: Any) -> Any:
