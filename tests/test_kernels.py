@@ -19,7 +19,7 @@ from patchsweep.kernels.vector import LANES
 ALGORITHMS = [
     Algorithm("direct", (5, 9), (3, 2)),
     *(Algorithm("winograd", (size, size), (3, 2)) for size in (4, 6, 7, 8)),
-    *(Algorithm("fft", (size, size), (7, 4)) for size in (8, 12, 16, 20, 24, 32)),
+    *(Algorithm("fft", (size, size), (7, 4)) for size in (8, 10, 12, 14, 16, 20, 24, 32)),
     Algorithm("winograd", (1, 8), (1, 5)),
     Algorithm("fft", (16,), (9,)),
     Algorithm("winograd", (6, 6, 6), (3, 3, 3)),

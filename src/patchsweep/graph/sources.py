@@ -53,7 +53,9 @@ def bind(graph: Graph, net: nn.Module) -> Graph:
 def snapshot(graph: Graph, net: nn.Module) -> Graph:
     """The graph with float32 copies of the network's tensors as they are now."""
     with torch.no_grad():
-        return bind(graph, net).map_tensors(lambda tensor: tensor.detach().to("cpu", torch.float32, copy=True))
+        return bind(graph, net).map_tensors(
+            lambda tensor: tensor.detach().to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
+        )
 
 
 def follow_mode(graph: Graph, net: nn.Module) -> Graph:

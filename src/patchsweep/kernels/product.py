@@ -1,5 +1,6 @@
 """The matrix product that does a convolution's arithmetic, and the layout of its weights."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -22,11 +23,11 @@ def panels(vectors: int) -> Iterator[slice]:
 
 
 def pack(matrix: np.ndarray, packed: np.ndarray) -> None:
-    """Lay (..., depth, outputs) weights out in zeroed (..., depth * padded outputs), panel after panel."""
-    *batch, depth, _ = matrix.shape
+    """Lay (*batch, *terms, outputs) weights out in zeroed (*batch, terms * padded outputs), panel after panel."""
+    depth = math.prod(matrix.shape[packed.ndim - 1 : -1])
     for panel in panels(packed.shape[-1] // depth // LANES):
         columns = matrix[..., panel]
-        target = packed[..., panel.start * depth : panel.stop * depth].reshape(*batch, depth, -1)
+        target = packed[..., panel.start * depth : panel.stop * depth].reshape(*matrix.shape[:-1], -1)
         target[..., : columns.shape[-1]] = columns
 
 

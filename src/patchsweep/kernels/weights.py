@@ -9,30 +9,33 @@ from patchsweep.kernels.memory import aligned_zeros
 from patchsweep.kernels.product import pack
 from patchsweep.kernels.vector import LANES
 
-WORKING_BYTES = 1 << 21  # the float64 products in flight while weights are transformed
+WORKING_BYTES = 1 << 21  # the products in flight while weights are transformed
 
 
 def pack_direct(weight: np.ndarray, by_vector: bool = False) -> np.ndarray:
     """Pack (outputs, channels, *kernel) weights for one sum over taps and channels, in panels or tap by tap."""
-    matrix = np.moveaxis(weight, (0, 1), (-1, -2)).reshape(-1, len(weight))
-    packed = aligned_zeros(len(matrix) * round_up(len(weight), LANES))
+    matrix = np.moveaxis(weight, (0, 1), (-1, -2))
+    packed = aligned_zeros(weight[0].size * round_up(len(weight), LANES))
     if by_vector:
-        packed.reshape(len(matrix), -1)[:, : len(weight)] = matrix
+        packed.reshape(*matrix.shape[:-1], -1)[..., : len(weight)] = matrix
     else:
         pack(matrix, packed)
     return packed
 
 
 def pack_transformed(weight: np.ndarray, algorithm: Algorithm) -> np.ndarray:
-    """One packed (channels, outputs) matrix for each of the algorithm's products, rounded to float32 once."""
+    """One packed (channels, outputs) matrix for each of the algorithm's products."""
     outputs, channels = weight.shape[:2]
     taps = weight.reshape(outputs, channels, -1).T
     columns = channels * round_up(outputs, LANES)
     packed = aligned_zeros(algorithm.products * columns).reshape(-1, columns)
     pack(taps, packed[: len(taps)])  # each column is transformed in place
-    matrix = torch.from_numpy(algorithm.weight_matrix())
-    for part in torch.from_numpy(packed).split(max(WORKING_BYTES // 8 // len(matrix), LANES), dim=1):
-        part.copy_(matrix @ part[: len(taps)].double())
+    # Winograd's products amplify rounding errors, so its weights are rounded to float32 only at the end.
+    matrix = torch.from_numpy(algorithm.weight_matrix()).to(torch.float32 if algorithm.family == "fft" else None)
+    parts = torch.from_numpy(packed).split(max(WORKING_BYTES // 8 // len(matrix), LANES), dim=1)
+    with torch.autocast("cpu", enabled=False):
+        for part in parts:
+            part.copy_(matrix @ part[: len(taps)].to(matrix.dtype))
     return packed
 
 

@@ -15,7 +15,7 @@ from patchsweep.kernels.product import ROWS
 from patchsweep.kernels.vector import VECTOR_BYTES
 
 _WINOGRAD_TILES = (4, 6, 7, 8)
-_FFT_TILES = (8, 12, 16, 20, 24, 32)
+_FFT_TILES = (8, 10, 12, 14, 16, 20, 24, 32)
 _MOST_TILE_POINTS = 4096
 _L2, _L3 = 900 << 10, 32 << 20
 _LAUNCH = 150_000  # waking the threads and waiting for them

@@ -22,7 +22,7 @@ DEFAULT_MEMORY = 4 * 10**9
 _LITTLE_MEMORY = 64 * 10**6  # not worth any time to save
 _MOST_TILE_PIXELS = 1 << 23
 _CYCLES_PER_BYTE = 0.5  # to clear fresh memory or transform weights, spread over a few images
-_PRICES = (0, 1e-3, 4e-3, 0.016, 0.064, 0.25, 1, 4, 16, 1e9)  # share of the time given up to save the whole budget
+_PRICES = (0, *(2.0**power for power in range(-8, 8)), 1e9)  # share of the time given up to save the whole budget
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -53,6 +53,7 @@ class Plan:
     memory: int
     scratch_bytes: int
     cycles: float
+    cycles_unbounded: float  # with the same tile and any amount of memory for the weights
     work_saved: float  # multiply-adds patch by patch, over those of the dense network with its halos
 
     @property
@@ -86,7 +87,7 @@ class Planner:
         self._method, self._memory, self._tile = method, memory, tile
         self._patch_work = multiply_adds(graph, (0,) * len(graph.patch))
         sizes = [4 * tensor.numel() for node in graph.nodes for tensor in node.tensors.values()]
-        self._fixed_bytes = sum(sizes) + max(sizes, default=0) + 2 * WORKING_BYTES  # packing copies one layer
+        self._fixed_bytes = sum(sizes) + 4 * WORKING_BYTES
 
     def plan(self, shape: Shape, threads: int, default_memory: int = DEFAULT_MEMORY) -> Plan:
         budget = self._memory or default_memory
@@ -110,7 +111,8 @@ class Planner:
             arena = 4 * workers * arena_length(allocate(self.graph, self.steps, tile))
             if arena <= budget or self._tile or math.prod(tile) == 1:
                 plans.append(plan := self._plan_tile(shape, tile, threads, workers, arena, budget))
-                if plan.memory <= budget and plan.cycles > 1.2 * (fastest := min(fastest, plan.cycles)):
+                fastest = min(fastest, plan.cycles if plan.memory <= budget else math.inf)
+                if plan.cycles_unbounded > 1.2 * fastest:
                     break
         return plans
 
@@ -182,5 +184,6 @@ class Planner:
             memory=fixed + held,
             scratch_bytes=scratch,
             cycles=cycles,
+            cycles_unbounded=fastest + other_cycles,
             work_saved=self._patch_work * math.prod(shape[1:]) / dense_work if dense_work else 1.0,
         )
