@@ -66,6 +66,18 @@ def test_hot_pixels_of_any_strength_and_extent_stay_in_their_patches(method, wid
             assert_exact(actual, each_pixel(net, image, (7, 7)))
 
 
+@pytest.mark.parametrize("method", ["auto", "winograd"])
+@pytest.mark.parametrize(("depth", "offset"), [(1, 100), (18, 0)])
+def test_accuracy_holds_on_a_large_offset_and_in_a_deep_network(method, depth, offset):
+    blocks = [(nn.Conv2d(128, 128, 3), nn.BatchNorm2d(128, momentum=1), nn.ReLU()) for _ in range(depth)]
+    net = enliven(nn.Sequential(*(layer for block in blocks for layer in block)))
+    image = noise(128, 60, 60) + offset
+    padded = torch.tensor(np.pad(image, [(0, 0), (depth, depth), (depth, depth)], "reflect"))[None]
+    net.train()(padded)  # so that each norm cancels its input's mean, as after training
+    expected = copy.deepcopy(net).eval().double()(padded.double())[0].detach().numpy()
+    assert_exact(ps.Sweeper(net, 2 * depth + 1, method=method)(image), expected)
+
+
 def test_a_hot_pixel_in_a_faint_channel_counts_by_its_weight():
     net, image = enliven(nn.Sequential(nn.Conv2d(2, 8, 5), nn.Flatten())), noise(2, 30, 30)
     net[0].weight.data[:, 0] *= 1e-6

@@ -24,7 +24,7 @@ _LAUNCH = 150_000  # waking the threads and waiting for them
 # times stronger than its weakest window gives that window `contrast` times the error, which must stay in _BUDGET.
 _ERROR, _BUDGET, _LEAST_CONTRAST = 2.7e-8, 6e-5, 4.0
 _MOST_CONTRAST = 64.0
-_MOST_NOISE_ON_PIXELS = 8.0  # pixels may lie on a large offset that the first weights cancel
+_DEPTH_BUDGET = 1.1e-4  # errors also grow from layer to layer, so a layer may add this over the number of layers
 
 
 @dataclass(frozen=True)
@@ -116,8 +116,8 @@ def moving_cycles(pixels: int, results: int, in_torch: int, map_bytes: int, aren
     return threads * serial + 2 * results + 4 * in_torch + per_byte * map_bytes
 
 
-def options(layer: FusedLayer, size: Shape, threads: int, reads_pixels: bool) -> list[Option]:
-    """Every accurate way to compute `size` outputs of a layer. The first is direct."""
+def options(layer: FusedLayer, size: Shape, threads: int, depth: int) -> list[Option]:
+    """Every accurate way to compute `size` outputs of a layer, among `depth` spatial convolutions. The first is direct."""
     matrices = [layer.weight, *(finish.matrix for finish in layer.finishes)]
     # The direct weights are always there, for the tiles that can't be transformed. Their offset table is int64.
     direct_bytes = sum(m[0].size * (vectors(len(m)) * VECTOR_BYTES + 8) for m in matrices if m is not None)
@@ -130,8 +130,9 @@ def options(layer: FusedLayer, size: Shape, threads: int, reads_pixels: bool) ->
             cycles += tiles * direct_bytes * 0.04 * (direct_bytes > _L2)
             found.append(Option(method, cycles, direct_bytes, scratch_size(layer, method, threads)))
             continue
-        contrast = min(_BUDGET / (_ERROR * algorithm.noise * math.sqrt(max(layer.channels, 16))), _MOST_CONTRAST)
-        if contrast < _LEAST_CONTRAST or (reads_pixels and algorithm.noise > _MOST_NOISE_ON_PIXELS):
+        error = _ERROR * algorithm.noise * math.sqrt(max(layer.channels, 16))
+        contrast = min(_BUDGET / error, _MOST_CONTRAST)
+        if contrast < _LEAST_CONTRAST or error * depth > _DEPTH_BUDGET:
             continue
         weight_bytes = algorithm.products * layer.channels * vectors(layer.finishes[0].channels) * VECTOR_BYTES
         for method in _methods(algorithm, weight_bytes, contrast):

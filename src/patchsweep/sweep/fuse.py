@@ -49,7 +49,6 @@ class Step:
     output: int
     inputs: tuple[int, ...]
     layer: FusedLayer | None = None
-    reads_pixels: bool = False  # no convolution lies before it
 
     @property
     def is_view(self) -> bool:
@@ -145,10 +144,9 @@ def _cells(node: Node) -> list[Shape]:
 class _Fuser:
     def __init__(self, graph: Graph) -> None:
         self.nodes, self.consumers = graph.nodes, graph.consumers()
-        # For each node: whether a convolution lies before it, and whether a NaN in it is in all of a pixel's channels.
-        self.is_raw, self.is_mixed = [True], [False]
+        # For each node: whether a NaN in it is in all of a pixel's channels.
+        self.is_mixed = [False]
         for node in graph.nodes[1:]:
-            self.is_raw.append(node.op != "conv" and any(self.is_raw[source] for source in node.inputs))
             keeps_mix = node.op in ("max_pool", "sum_pool") or _as_finish(node) is not None
             self.is_mixed.append(
                 node.options.get("groups") == 1 or (self.is_mixed[node.inputs[0]] and (keeps_mix or node.op == "conv"))
@@ -224,7 +222,7 @@ def fuse(graph: Graph, kernels: bool = True) -> list[Step]:
             continue
         if kernels and (started := fuser.start_layer(number)):
             layer, named, last = started
-            steps.append(Step(named, fuser.grow(layer, last), node.inputs, layer, fuser.is_raw[node.inputs[0]]))
+            steps.append(Step(named, fuser.grow(layer, last), node.inputs, layer))
         else:
             steps.append(Step(node, number, node.inputs))
     return steps

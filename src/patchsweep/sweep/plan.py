@@ -85,6 +85,7 @@ class Planner:
         self.graph = rewrite(graph)
         self.steps = fuse(self.graph, kernels=method != "torch")
         self._method, self._memory, self._tile = method, memory, tile
+        self._depth = sum(math.prod(step.layer.kernel) > 1 for step in self.steps if step.layer)
         self._patch_work = multiply_adds(graph, (0,) * len(graph.patch))
         sizes = [4 * tensor.numel() for node in graph.nodes for tensor in node.tensors.values()]
         self._fixed_bytes = sum(sizes) + 4 * WORKING_BYTES
@@ -135,7 +136,7 @@ class Planner:
 
     def _options(self, step: Step, tile: Shape, threads: int) -> list[cost.Option]:
         assert step.layer
-        found = cost.options(step.layer, map_size(self.graph, step.output, tile), threads, step.reads_pixels)
+        found = cost.options(step.layer, map_size(self.graph, step.output, tile), threads, self._depth)
         if self._method == "auto":
             return found
         return [option for option in found if option.method.algorithm.family == self._method] or found[:1]
