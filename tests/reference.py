@@ -155,6 +155,7 @@ FORWARDS = {
     "channels last": lambda m, x: m.wide(m.a(x).permute(0, 2, 3, 1).reshape(len(x), -1)),
     "linear on each pixel": lambda m, x: m.fc(F.layer_norm(m.a(x).permute(0, 2, 3, 1), [6], m.gain, m.gain)),
     "gate": lambda m, x: (halves := m.a(x).chunk(2, 1))[0] * halves[1].sigmoid(),
+    "gated linear unit": lambda m, x: F.glu(m.a(x), 1),
     "constants": lambda m, x: 1 - m.a((x - 0.5) / 4) * m.gain.exp().view(1, -1, 1, 1) + 2 / (3 + x[:, :1, 2:, 2:] ** 2),
     "weight norm": lambda m, x: F.normalize(m.normed(x).flatten(1)),
     "channel mean": lambda m, x: torch.maximum(m.a(x).mean(1, keepdim=True), x[:, :, 1:-1, 2:].clamp(min=0)),

@@ -75,6 +75,8 @@ def test_a_file_in_gives_a_file_out(task, run):
     assert Path("previews/one.png").is_file()
     assert len(Path("one.areas.csv").read_text().splitlines()) == 3
     assert "Mean IoU" in run("evaluate one.tiff --scribbles scribbles/0.png")
+    Path("one.tiff").unlink()
+    assert "Labelled 1 image" in run("predict model.safetensors images/2.jpg -o one.tiff")
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])

@@ -147,6 +147,8 @@ def test_an_unshareable_forward_is_refused(forward, reason):
     ("patch", "shape", "message"),
     [
         (0, (1, 1, 8, 8), "patch=0"),
+        (10**6, (1, 1, 8, 8), "past the limit"),
+        (2, (1, 1, 8, 8), "does not run on 1-channel patches of 2x2"),
         ((6, 6, 6), (1, 1, 8, 8), "3 sizes"),
         (6, (1, 1, 8, 5), "smaller than the 6x6 patch"),
         (6, (1, 3, 8, 8), "3-channel"),

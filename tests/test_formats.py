@@ -235,6 +235,11 @@ def test_smoothed_edges_are_refused(tmp_path, mode, ink):
         load_labels(tmp_path / "smooth.png")
 
 
+def test_a_thin_class_between_two_grey_levels_is_a_class():
+    mask = np.array([[0, 0, 128, 255, 255]] * 4, np.uint8)
+    assert LabelledImages.load(mask, None, mask).classes.values == (0, 128, 255)
+
+
 def test_a_stray_colour_is_refused_unless_it_is_listed(tmp_path):
     pixels = np.array([(0, 0, 0), BLUE, RED], np.uint8)[STRIPES]
     pixels[4, 8] = (0, 200, 0)
@@ -250,6 +255,7 @@ def test_ambiguous_labels_are_refused(tmp_path):
     )
     cases = [
         ([one, other], {}, "palette index"),
+        ([save(tmp_path / "black.png", np.dstack([STRIPES // 2] * 3 + [STRIPES * 99]))], {}, "black and transparent"),
         ([save(tmp_path / "lossy.jpg", STRIPES)], {}, "JPEG"),
         ([save(tmp_path / "half.tif", STRIPES / np.float32(2))], {}, "0.5"),
         ([save(tmp_path / "empty.png", STRIPES * 0)], {}, "0 classes"),

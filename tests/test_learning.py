@@ -146,9 +146,11 @@ def test_missing_pixels_are_filled_and_marked(model):
 
 def test_an_image_of_another_kind_is_refused(model):
     np.testing.assert_array_equal(model.predict(np.stack([IMAGE] * 3)), model.predict(IMAGE))
+    assert (quick(np.stack([IMAGE] * 3)).predict(IMAGE) == TRUTH).mean() > 0.95
     for image, message in (
         (noise(3, 9, 9), "3 channel"),
         (IMAGE * np.uint16(257), "bit depth"),
+        (IMAGE * np.uint16(3), "bit depth"),
         (IMAGE / 255, "bit depth"),
     ):
         with pytest.raises(ps.Error, match=message):

@@ -160,6 +160,7 @@ def test_results_repeat_and_nothing_of_the_callers_changes():
     sweeper(noise(3, 20, 70))
     np.testing.assert_array_equal(sweeper(image), first)
     np.testing.assert_array_equal(ps.Sweeper(net, patch)(image), first)
+    np.testing.assert_array_equal(copy.deepcopy(sweeper)(image), first)
     np.testing.assert_array_equal(image, noise(3, 45, 33))
     torch.testing.assert_close(net.state_dict(), state, rtol=0, atol=0)
     assert net.training

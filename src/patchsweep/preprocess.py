@@ -33,8 +33,8 @@ class Normalise:
         rows = []
         for image in images:
             pixels = image.reshape(len(image), -1)
-            for start in range(0, pixels.shape[1], _CHUNK):
-                chunk = pixels[:, start : start + _CHUNK].astype(np.float64)
+            for part in np.array_split(pixels, 1 + pixels.size // _CHUNK, axis=1):
+                chunk = part.astype(np.float64)
                 finite = np.isfinite(chunk)
                 count = finite.sum(1)
                 mean = chunk.sum(1, where=finite) / np.maximum(count, 1)

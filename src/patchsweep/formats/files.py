@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import tempfile
 import unicodedata
 import uuid
 from collections.abc import Iterator, Sequence
@@ -94,8 +95,10 @@ def refuse_to_replace(path: Path, overwrite: bool) -> None:
     if path.exists() and not overwrite:
         raise FileError(f"{path}: a different file is already there; replace it with --overwrite")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise FileError(f"{path}: can't be written, because {folder} is not a writable folder")
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        raise FileError(f"{path}: can't be written, because {folder} is not a writable folder") from None
 
 
 @contextlib.contextmanager

@@ -71,10 +71,12 @@ class ValueRange:
 
     def check(self, pixels: np.ndarray, name: str, other: str) -> None:
         """Another type is fine while the values stay on the same scale, as 8-bit values do in a float array."""
-        if pixels.dtype.name == self.dtype:
+        types = np.dtype(self.dtype), pixels.dtype
+        if pixels.dtype.name == self.dtype or all(each.kind == "f" for each in types):
             return
         peak = self.of(pixels).peak
-        if peak and self.peak and not self.peak / 8 <= peak <= self.peak * 4:
+        deeper = all(each.kind != "f" for each in types) and max(peak, self.peak) > min(np.iinfo(t).max for t in types)
+        if deeper or (peak and self.peak and not self.peak / 8 <= peak <= self.peak * 4):
             raise FileError(
                 f"{name}: has {pixels.dtype} values up to {peak:g}, but {other} has {self.dtype} values up to"
                 f" {self.peak:g}; convert it to the same bit depth"

@@ -49,7 +49,12 @@ class Labels:
         """Transparent pixels get code 0."""
         if image.is_lossy:
             raise FileError(f"{image.name}: JPEG compression invents values, so labels must be PNG or lossless TIFF")
-        pixels = image.pixels[:-1] * (image.pixels[-1] > 0) if image.has_alpha else image.pixels
+        pixels = image.pixels
+        if image.has_alpha:
+            painted = pixels[-1] > 0
+            pixels = pixels[:-1] * painted
+            if not painted.all() and not pixels.any(0)[painted].all():
+                raise FileError(f"{image.name}: has black and transparent pixels, which both read as 0; recolour one")
         if len(pixels) == 3 and pixels.dtype == np.uint16 and not (pixels % 257).any():
             pixels = (pixels // 257).astype(np.uint8)
         is_colour = len(pixels) == 3 and pixels.dtype == np.uint8
@@ -147,12 +152,15 @@ def _blend_counts(labels: Labels) -> dict[int, int]:
 def check_edges(labels: Sequence[Labels], unlabelled: Collection[int]) -> None:
     """Refuse values that a brush or a resize made, and the user did not mean as classes."""
     totals = {code: count for code, count in total_counts(labels).items() if code not in unlabelled}
+    # Palette indices are not blended, and smoothing grey levels leaves more than a handful.
+    if not labels[0].is_colour and (len(totals) <= 4 or all(each.image.palette is not None for each in labels)):
+        return
     blends: dict[int, int] = {}
     for code, count in itertools.chain.from_iterable(_blend_counts(each).items() for each in labels):
         blends[code] = blends.get(code, 0) + count
     fewest = max(3, min(sum(totals.values()) // 1000, 16))
     for code in sorted(totals, key=totals.__getitem__):
-        if 2 * blends.get(code, 0) > totals[code] and (labels[0].is_colour or len(totals) > 2):
+        if 2 * blends.get(code, 0) > totals[code]:
             cause = "is a blend of its neighbours; draw without smoothing, and resize with nearest neighbour"
         elif labels[0].is_colour and totals[code] < fewest <= max(totals.values()):
             cause = f"has only {totals[code]} pixel(s) and looks like a stray; remove it"

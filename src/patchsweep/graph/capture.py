@@ -7,6 +7,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,12 +17,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from patchsweep.errors import ArgumentError, LayerError
-from patchsweep.geometry import Shape, per_axis, show_shape
+from patchsweep.geometry import Shape, minus, per_axis, show_shape
 from patchsweep.graph.builder import BATCH, Builder, Traced, Unshareable
 from patchsweep.graph.operators import evaluate
 from patchsweep.graph.rules import REASONS, RULES, Constant
 from patchsweep.graph.sources import Derived, Member, bind, map_leaves
-from patchsweep.graph.table import Graph
+from patchsweep.graph.table import MOST_VALUES, Graph
 
 _VIEWS = {
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "repeat"),
@@ -147,7 +148,9 @@ def _watched(net: nn.Module, running: list[tuple[str, nn.Module]]) -> Iterator[N
     with contextlib.ExitStack() as undo:
         for path, module in net.named_modules():
             if isinstance(module, torch.jit.ScriptModule):
-                raise LayerError(f"layer '{path}' is TorchScript, which hides its layers; pass the original module")
+                raise LayerError(
+                    f"{path or 'the network'} is TorchScript, which hides its layers; pass the original module"
+                )
             undo.callback(setattr, module, "training", module.training)
             module.training = False
             undo.enter_context(module.register_forward_pre_hook(functools.partial(enter, path)))
@@ -158,6 +161,8 @@ def _watched(net: nn.Module, running: list[tuple[str, nn.Module]]) -> Iterator[N
 @torch.no_grad()
 def capture(net: nn.Module, channels: int, patch: Shape) -> Graph:
     """The graph of `net` in eval mode on (N, channels, *patch). Its tensors are Sources in `net`."""
+    if channels * math.prod(patch) > MOST_VALUES:
+        raise ArgumentError(f"a patch of {show_shape((channels, *patch))} is past the limit of {MOST_VALUES:,} values")
     like = next((p for p in itertools.chain(net.parameters(), net.buffers()) if p.is_floating_point()), torch.empty(0))
     patches = torch.rand(BATCH, channels, *patch, generator=torch.Generator().manual_seed(0)).to(like)
     example = patches.clone()
@@ -211,9 +216,10 @@ def capture_if_obvious(net: nn.Module, patch: Any) -> Graph | None:
     first = next((module for module in net.modules() if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d)), None)
     if first is None or not first.in_channels:
         return None
+    size = per_axis("patch", patch, len(first.kernel_size))
     try:
-        return capture(net, first.in_channels, per_axis("patch", patch, len(first.kernel_size)))
+        return capture(net, first.in_channels, size)
     except DoesNotRun as failure:
-        if failure.past_input:
+        if failure.past_input or min(minus(size, first.kernel_size)) < 0:
             raise
         return None

@@ -226,6 +226,12 @@ def _elementwise(name: str, builder: Builder, shape: Shape, input: Traced, *give
 RULES |= {"clip": RULES["clamp"], "clamp_min": RULES["clamp"], "log_sigmoid": RULES["logsigmoid"]}
 
 
+@_rule("glu")
+def _glu(builder: Builder, shape: Shape, input: Traced, dim: int = -1) -> Traced:
+    values, gates = map(input.rearranged, input.positions().chunk(2, dim))
+    return RULES["mul"](builder, shape, values, RULES["sigmoid"](builder, shape, gates))
+
+
 @_rule("prelu")
 def _prelu(builder: Builder, shape: Shape, input: Traced, weight: Constant) -> Traced:
     per = _per_element if math.prod(weight.shape) == 1 else _per_pixel

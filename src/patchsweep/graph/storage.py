@@ -10,10 +10,9 @@ from torch import Tensor
 from patchsweep.errors import whole_number
 from patchsweep.geometry import Region, Shape
 from patchsweep.graph.operators import ELEMENTWISE, OPERATORS, apply
-from patchsweep.graph.table import Graph, Node, Window
+from patchsweep.graph.table import MOST_VALUES, Graph, Node, Window
 
 MOST_NODES = 10_000
-MOST_VALUES = 1 << 28  # in all of one patch's maps together
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _CHANGE_CHANNELS = ("conv", "concat", "select", "unfold")
 _HAVE_WINDOWS = ("conv", "max_pool", "sum_pool", "crop", "unfold")
@@ -78,7 +77,7 @@ def check(graph: Graph) -> None:
         raise ValueError(f"the network is past the limit of {MOST_NODES:,} layers or {MOST_VALUES:,} values a patch")
     if len(graph.patch) > 3 or graph.nodes[0].inputs or math.prod(graph.nodes[-1].size) > 1:
         raise ValueError("the graph does not go from one patch to one pixel")
-    maps = [torch.zeros(1, graph.channels, *graph.patch)]
+    maps = [torch.zeros(1, graph.channels, *graph.patch, dtype=torch.float32)]
     for node in graph.nodes[1:]:
         inputs = [maps[source] for source in node.inputs]
         if not _is_well_formed(node, [graph.nodes[source] for source in node.inputs]):

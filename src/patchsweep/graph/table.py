@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from patchsweep.geometry import Region, Shape
 
+MOST_VALUES = 1 << 28  # in one patch, and in all of its maps together if a model file is to hold them
+
 
 @dataclass(frozen=True)
 class Window:

@@ -16,7 +16,7 @@ import torch
 from patchsweep.errors import Error, FileError
 from patchsweep.formats import files
 from patchsweep.formats.classes import Classes
-from patchsweep.formats.images import as_image
+from patchsweep.formats.images import as_image, is_grey
 from patchsweep.formats.labelled import ValueRange, with_channels
 from patchsweep.geometry import Region, Shape
 from patchsweep.graph import storage
@@ -67,7 +67,10 @@ class Model:
     def pixels_of(self, source: Any) -> np.ndarray:
         """An image's values, if they are of the kind that the model was trained on."""
         image = as_image(source, "the image", len(self.graph.patch))
-        pixels = with_channels(image.measurements(), self.graph.channels, image.name, "the model")
+        pixels = image.measurements()
+        if len(pixels) == 1 and is_grey(np.array([self.preprocess.mean, self.preprocess.std]).T):
+            pixels = pixels.repeat(self.graph.channels, 0)  # the training images were grey, saved as RGB
+        pixels = with_channels(pixels, self.graph.channels, image.name, "the model")
         self.value_range.check(pixels, image.name, "the model's training data")
         return pixels
 
@@ -112,9 +115,6 @@ class Model:
         read = replace(last, op="unfold", channels=channels, size=point, tensors={})
         graph = Graph((*nodes[:number], read), self.graph.patch)
         return self._sweeper_of(graph.ending_at(last.inputs[0] if nodes[last.inputs[0]].size == point else number))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}  # sweepers hold addresses
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         rows, tensors = storage.to_data(self.graph)
@@ -164,7 +164,9 @@ class Model:
             raise ValueError("its network, classes and preprocessing do not fit each other")
         classes.encode(np.arange(-1, len(classes)))
         classes.palette_colours()
-        value_range = ValueRange(str(description["value_range"]["dtype"]), float(description["value_range"]["peak"]))
+        value_range = ValueRange(
+            np.dtype(description["value_range"]["dtype"]).name, float(description["value_range"]["peak"])
+        )
         return cls(graph, preprocess, classes, value_range, training)
 
 

@@ -62,8 +62,9 @@ def _label_one(
     if not paths:
         return 0
     pixels = model.pixels_of(source)
-    for path in paths.values():
-        files.refuse_to_replace(path, overwrite)
+    for kind, path in paths.items():
+        is_orphan = kind == "preview" and writers.read_note(path) is not None  # of labels that are gone
+        files.refuse_to_replace(path, overwrite or is_orphan)
     indices, probabilities = model.classify(pixels, "probabilities" in paths, progress)
     with files.writing(*paths.values()) as partials:
         for kind, partial in zip(paths, partials, strict=True):

@@ -117,7 +117,7 @@ def moving_cycles(pixels: int, results: int, in_torch: int, map_bytes: int, aren
 
 
 def options(layer: FusedLayer, size: Shape, threads: int, depth: int) -> list[Option]:
-    """Every accurate way to compute `size` outputs of a layer, among `depth` spatial convolutions. The first is direct."""
+    """Every accurate way to compute `size` outputs of one of `depth` spatial convolutions. The first is direct."""
     matrices = [layer.weight, *(finish.matrix for finish in layer.finishes)]
     # The direct weights are always there, for the tiles that can't be transformed. Their offset table is int64.
     direct_bytes = sum(m[0].size * (vectors(len(m)) * VECTOR_BYTES + 8) for m in matrices if m is not None)

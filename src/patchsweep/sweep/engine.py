@@ -55,6 +55,9 @@ class Engine:
         self._programs: dict[tuple[int, Shape], Program] = {}
         self._buffer = aligned_zeros(0)
 
+    def __reduce__(self) -> tuple[type, tuple[Graph, list[Step]]]:
+        return Engine, (self._graph, self._steps)  # what is prepared holds this process's addresses
+
     def run(self, plan: Plan, pixels: Sequence[np.ndarray], outs: Sequence[np.ndarray]) -> None:
         """Fill up to `plan.workers` tiles, (F, *size), each from the (C, *(size + patch - 1)) pixels under it."""
         if plan is not self._plan:

@@ -74,6 +74,12 @@ class Sweeper:
         if graph := net if isinstance(net, Graph) else capture_if_obvious(net, patch):
             self._use(graph)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
     def _use(self, graph: Graph) -> Planner:
         tile = None if self._tile is None else per_axis("tile", self._tile, len(graph.patch))
         graph = graph if isinstance(self._net, Graph) else snapshot(graph, self._net)
