@@ -152,6 +152,7 @@ FORWARDS = {
     "adaptive pooling": lambda m, x: F.adaptive_max_pool2d(F.adaptive_avg_pool2d(m.a(x), (3, 2)), 1).squeeze(),
     "centre pixel": lambda m, x: m.fc(m.a(x)[:, :, 3, 3]),
     "strided slice": lambda m, x: m.b(m.a(x)[:, :, ::2, 1::2]),
+    "crop after pooling": lambda m, x: F.max_pool2d(m.a(x), 2)[..., 1:, 2:],
     "channels last": lambda m, x: m.wide(m.a(x).permute(0, 2, 3, 1).reshape(len(x), -1)),
     "linear on each pixel": lambda m, x: m.fc(F.layer_norm(m.a(x).permute(0, 2, 3, 1), [6], m.gain, m.gain)),
     "gate": lambda m, x: (halves := m.a(x).chunk(2, 1))[0] * halves[1].sigmoid(),
