@@ -166,6 +166,18 @@ def test_results_repeat_and_nothing_of_the_callers_changes():
     assert net.training
 
 
+def test_a_results_memory_is_reused_only_after_its_last_view_is_gone():
+    sweeper, ones = ps.Sweeper(nn.Identity(), 1), np.ones((4, 1024, 1024), np.float32)
+    first = sweeper(ones)
+    address, views = first.ctypes.data, [first[1, 2:], torch.from_numpy(first)[3].T]
+    del first
+    while views:
+        second = sweeper(2 * ones)
+        assert (views.pop(0) == 1).all()
+    assert sweeper(3 * ones).ctypes.data == address
+    assert (second == 2).all()
+
+
 @pytest.mark.parametrize("threads", [1, 3, 7])
 def test_follows_torchs_thread_count(set_threads, threads):
     (net, patch), image = two_pools(), noise(3, 30, 41)

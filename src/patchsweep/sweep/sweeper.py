@@ -14,10 +14,10 @@ from patchsweep.geometry import Region, Shape, per_axis
 from patchsweep.graph.capture import capture, capture_if_obvious
 from patchsweep.graph.sources import snapshot
 from patchsweep.graph.table import Graph
-from patchsweep.kernels.memory import resident_empty
+from patchsweep.kernels.memory import Results
 from patchsweep.sweep.borders import BORDERS, read_region
 from patchsweep.sweep.engine import Engine
-from patchsweep.sweep.plan import METHODS, Plan, Planner, parse_memory
+from patchsweep.sweep.plan import DEFAULT_MEMORY, METHODS, Plan, Planner, parse_memory
 
 _MOST_PLANS = 256
 Progress = Callable[[int, int], None]  # pixels done, pixels in all
@@ -69,6 +69,7 @@ class Sweeper:
         self._border, self._preprocess = border, preprocess
         self._memory = None if memory is None else parse_memory(memory)
         self._lock = threading.Lock()  # calls share one set of buffers
+        self._results = Results()
         self._planner: Planner | None = None
         self._plans: dict[tuple[Shape, int], Plan] = {}
         if graph := net if isinstance(net, Graph) else capture_if_obvious(net, patch):
@@ -125,7 +126,8 @@ class Sweeper:
         plan = self.plan(image.shape)
         whole = Region.of(plan.shape[1:])
         shape = (self._graph.features, *whole.shape)
-        out = resident_empty(shape, plan.threads) if out is None else _checked_output(out, shape, image)
+        spare_bytes = (self._memory or DEFAULT_MEMORY) - plan.memory
+        out = self._results.new(shape, plan.threads, spare_bytes) if out is None else _checked_output(out, shape, image)
         done = 0
         in_place = isinstance(out, np.ndarray)
         for region, values in self._sweep(plan, image, whole, out if in_place else None):
@@ -154,6 +156,7 @@ class Sweeper:
     def _sweep(
         self, plan: Plan, image: Any, region: Region, out: np.ndarray | None = None
     ) -> Iterator[tuple[Region, np.ndarray]]:
+        self._results.release()  # this plan may leave no room for it
         tiles, features = region.tiles(plan.tile), self._graph.features
         while wave := list(itertools.islice(tiles, plan.workers)):
             outs = [np.empty((features, *t.shape), np.float32) if out is None else out[t.index] for t in wave]
