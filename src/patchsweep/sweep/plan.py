@@ -21,7 +21,7 @@ METHODS = ("auto", "direct", "winograd", "fft", "torch")
 DEFAULT_MEMORY = 4 * 10**9
 _LITTLE_MEMORY = 64 * 10**6  # not worth any time to save
 _MOST_TILE_PIXELS = 1 << 23
-_CYCLES_PER_BYTE = 0.5  # to clear fresh memory or transform weights, spread over a few images
+_CYCLES_PER_BYTE = 0.15  # to clear fresh memory or transform weights, spread over a few images
 _PRICES = (0, *(2.0**power for power in range(-8, 8)), 1e9)  # share of the time given up to save the whole budget
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
