@@ -1,1 +1,1 @@
-"""A network as a small table of layers: capture, dense rewrite and folding."""
+"""A network as a small table of layers: capture, dense rewrite and storage."""
