@@ -98,6 +98,13 @@ def test_opacity_and_palettes_do_not_change_what_a_network_sees(tmp_path):
     assert len(ps.open_image(tmp_path / "infrared.tif").measurements()) == 4
 
 
+def test_a_broken_private_tag_does_not_hide_the_pixels(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", PIXELS, extratags=[(40_000, "s", 0, "a maker's note", True)])
+    entry = struct.pack("<HH", 40_000, 2)
+    (tmp_path / "a.tif").write_bytes((tmp_path / "a.tif").read_bytes().replace(entry, struct.pack("<HH", 40_000, 99)))
+    np.testing.assert_array_equal(ps.open_image(tmp_path / "a.tif")[...], PIXELS.transpose(2, 0, 1))
+
+
 def test_a_stack_is_not_mistaken_for_channels(tmp_path):
     tifffile.imwrite(tmp_path / "z.tif", np.zeros((3, 8, 8), np.uint8), imagej=True, metadata={"axes": "ZYX"})
     for _ in range(2):

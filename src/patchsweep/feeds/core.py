@@ -50,9 +50,9 @@ class Feed(abc.ABC, Generic[Batch]):
         return ceil_div(len(self._share), self.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._started and self._position[1] < len(self):
-            self._position = (self._position[0] + 1, 0)
-        epoch, first = self._position if self._position[1] < len(self) else (self._position[0] + 1, 0)
+        epoch, first = self._position
+        if self._started or first >= len(self):
+            epoch, first = epoch + 1, 0
         self._position, self._started = (epoch, first), True
         return self._epoch(epoch, first)
 

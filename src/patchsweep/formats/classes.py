@@ -92,6 +92,7 @@ class Classes:
         if is_colour:
             return cls(tuple(values), tuple(texts), _spare(values, unlabelled, 0xFFFFFF), True)
         # The narrowest type, so that labels saved as int64 or float still come back as a PNG.
+        unlabelled = [code for code in unlabelled if 0 <= code <= 255 or any(code in each.counts for each in labels)]
         stored = np.result_type(*(each.codes.dtype for each in labels))
         extremes = (np.min_scalar_type(code) for code in (values[0], values[-1], len(values), *unlabelled[:1]))
         dtype = np.result_type(*extremes, stored if stored == np.uint16 else np.uint8)

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from patchsweep.formats.files import PathLike, reading
 from patchsweep.geometry import show_shape
 
 MOST_VALUES = 1 << 32
+_FIRST_PRIVATE_TAG = 32768
 
 
 @dataclass(frozen=True)
@@ -136,8 +138,11 @@ def _tiff_faults_raised() -> Iterator[None]:
     """tifffile logs a broken structure and reads on, which would give a cut file fewer pages or empty pixels."""
 
     def stop(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.ERROR or "missing" in record.getMessage() or "invalid" in record.getMessage():
-            raise ValueError(record.getMessage().rpartition("> ")[2])
+        message = record.getMessage()
+        is_fault = record.levelno >= logging.ERROR or "missing" in message or "invalid" in message
+        tag = re.search(r"TiffTag ([0-9]+)", message)
+        if is_fault and not (tag and int(tag[1]) >= _FIRST_PRIVATE_TAG):  # a maker's own tag does not affect pixels
+            raise ValueError(message.rpartition("> ")[2].rstrip("')"))
         return False
 
     logger = logging.getLogger("tifffile")

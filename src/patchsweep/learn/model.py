@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +20,7 @@ from patchsweep.formats.images import as_image, is_grey
 from patchsweep.formats.labelled import ValueRange, with_channels
 from patchsweep.geometry import Region, Shape
 from patchsweep.graph import storage
-from patchsweep.graph.table import Graph
+from patchsweep.graph.table import Graph, Node, Window
 from patchsweep.preprocess import Normalise
 from patchsweep.sweep.plan import Plan
 from patchsweep.sweep.sweeper import Progress, Sweeper
@@ -54,7 +54,7 @@ class Model:
         return probabilities
 
     def features(self, image: Any) -> np.ndarray:
-        """float32 (F, y, x): what the last convolution or dense layer reads."""
+        """float32 (F, y, x): the flattened map that the last convolution or dense layer reads."""
         pixels = self.pixels_of(image)
         features = self._feature_sweeper(pixels)
         features[:, _missing(pixels)] = np.nan
@@ -108,13 +108,14 @@ class Model:
 
     @functools.cached_property
     def _feature_sweeper(self) -> Callable[[np.ndarray], np.ndarray]:
-        nodes = self.graph.nodes
-        number = max(number for number, node in enumerate(nodes) if node.op == "conv")
-        last, point = nodes[number], (1,) * len(self.graph.patch)
-        channels = nodes[last.inputs[0]].channels * math.prod(last.window.kernel)
-        read = replace(last, op="unfold", channels=channels, size=point, tensors={})
-        graph = Graph((*nodes[:number], read), self.graph.patch)
-        return self._sweeper_of(graph.ending_at(last.inputs[0] if nodes[last.inputs[0]].size == point else number))
+        last = next(node for node in reversed(self.graph.nodes) if node.op == "conv")
+        graph = self.graph.ending_at(last.inputs[0])
+        read, point = graph.nodes[-1], (1,) * len(graph.patch)
+        if read.size != point:
+            channels = read.channels * math.prod(read.size)
+            flat = Node("unfold", read.name, (len(graph.nodes) - 1,), channels, point, Window.of(read.size))
+            graph = Graph((*graph.nodes, flat), graph.patch)
+        return self._sweeper_of(graph)
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         rows, tensors = storage.to_data(self.graph)

@@ -88,6 +88,8 @@ class Planner:
         self._depth = sum(math.prod(step.layer.kernel) > 1 for step in self.steps if step.layer)
         self._patch_work = multiply_adds(graph, (0,) * len(graph.patch))
         sizes = [4 * tensor.numel() for node in graph.nodes for tensor in node.tensors.values()]
+        grouped = [step.layer.weight for step in self.steps if step.layer and step.node.options.get("groups", 1) > 1]
+        sizes += [weight.nbytes for weight in grouped if weight is not None]  # these are copies, with zeros added
         self._fixed_bytes = sum(sizes) + 4 * WORKING_BYTES
 
     def plan(self, shape: Shape, threads: int, default_memory: int = DEFAULT_MEMORY) -> Plan:
