@@ -9,7 +9,7 @@ from patchsweep.kernels.codelet import helper, kernel, pointer
 
 
 @helper
-def _reflect(index: int, size: int) -> int:
+def reflect_index(index: int, size: int) -> int:
     return size - 1 - abs(index % max(2 * size - 2, 1) - (size - 1))
 
 
@@ -34,7 +34,7 @@ def cut_windows(
                 if 0 <= index < size:
                     offsets[axis, step] = index * strides[along]
                 else:
-                    offsets[axis, step] = _reflect(index, size) * strides[along] if reflect else -(1 << 60)
+                    offsets[axis, step] = reflect_index(index, size) * strides[along] if reflect else -(1 << 60)
         pixels = pointer(image[0], like)
         for channel in range(channels):
             for z in range(depth):

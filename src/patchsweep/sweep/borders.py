@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 
 from patchsweep.geometry import Region, minus
-
-
-def _reflect(index: np.ndarray, size: int) -> np.ndarray:
-    return size - 1 - abs(index % max(2 * size - 2, 1) - (size - 1))
+from patchsweep.kernels.patches import reflect_index
 
 
 def _symmetric(index: np.ndarray, size: int) -> np.ndarray:
@@ -18,7 +15,7 @@ def _symmetric(index: np.ndarray, size: int) -> np.ndarray:
 
 # Named as in np.pad. Each maps any index to one inside the image; "constant" then zeroes what was outside.
 BORDERS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
-    "reflect": _reflect,
+    "reflect": reflect_index.py_func,
     "symmetric": _symmetric,
     "edge": lambda index, size: index.clip(0, size - 1),
     "constant": lambda index, size: index.clip(0, size - 1),
