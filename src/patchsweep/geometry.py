@@ -77,11 +77,6 @@ class Region:
         start = tuple(map(max, zip(self.start, other.start, strict=True)))
         return Region(start, tuple(map(max, start, map(min, self.stop, other.stop))))
 
-    def hull(self, other: "Region") -> "Region":
-        """The smallest region that holds both."""
-        start = tuple(map(min, zip(self.start, other.start, strict=True)))
-        return Region(start, tuple(map(max, self.stop, other.stop)))
-
     def grow(self, before: Sequence[int], after: Sequence[int]) -> "Region":
         return Region(minus(self.start, before), plus(self.stop, after))
 

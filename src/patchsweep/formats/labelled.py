@@ -83,6 +83,11 @@ class ValueRange:
             )
 
 
+def missing(pixels: np.ndarray) -> np.ndarray:
+    """Where any channel of (C, *S) pixels is NaN or infinite."""
+    return np.asarray(~np.isfinite(pixels).all(0)) if pixels.dtype.kind == "f" else np.zeros(pixels.shape[1:], bool)
+
+
 def with_channels(pixels: np.ndarray, channels: int, name: str, other: str) -> np.ndarray:
     """`pixels`, if they have that many channels. Grey that was saved as RGB counts as one."""
     if len(pixels) != channels and not (channels == 1 and is_grey(pixels)):
@@ -94,7 +99,6 @@ def with_channels(pixels: np.ndarray, channels: int, name: str, other: str) -> n
 class LabelledImages:
     """(C, *S) images, and for each the class index of every pixel: int16, and -1 where it is unlabelled."""
 
-    names: Sequence[str]
     images: Sequence[np.ndarray]
     targets: Sequence[np.ndarray]
     classes: Classes
@@ -121,7 +125,7 @@ class LabelledImages:
         for number, image in enumerate(opened):
             pixels[number] = with_channels(pixels[number], len(pixels[first]), image.name, reference)
             values.check(pixels[number], image.name, reference)
-        return cls([image.name for image in opened], pixels, [classes.indices(each.codes) for each in coded], classes)
+        return cls(pixels, [classes.indices(each.codes) for each in coded], classes)
 
     def class_counts(self) -> np.ndarray:
         return sum((count_classes(target, len(self.classes)) for target in self.targets), np.zeros(1, int))

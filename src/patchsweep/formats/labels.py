@@ -1,7 +1,7 @@
 """Read label images as codes: the stored value or palette index, or 0xRRGGBB for a colour."""
 
-import itertools
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -123,12 +123,15 @@ def check_palettes(labels: Sequence[Labels]) -> None:
                 )
 
 
+def _summed(counts: Iterable[dict[int, int]]) -> Counter[int]:
+    totals: Counter[int] = Counter()
+    for each in counts:
+        totals.update(each)
+    return totals
+
+
 def total_counts(labels: Sequence[Labels]) -> dict[int, int]:
-    totals: dict[int, int] = {}
-    for each in labels:
-        for code, count in each.counts.items():
-            totals[code] = totals.get(code, 0) + count
-    return dict(sorted(totals.items()))
+    return dict(sorted(_summed(each.counts for each in labels).items()))
 
 
 def _blend_counts(labels: Labels) -> dict[int, int]:
@@ -155,12 +158,10 @@ def check_edges(labels: Sequence[Labels], unlabelled: Collection[int]) -> None:
     # Palette indices are not blended, and smoothing grey levels leaves more than a handful.
     if not labels[0].is_colour and (len(totals) <= 4 or all(each.image.palette is not None for each in labels)):
         return
-    blends: dict[int, int] = {}
-    for code, count in itertools.chain.from_iterable(_blend_counts(each).items() for each in labels):
-        blends[code] = blends.get(code, 0) + count
+    blends = _summed(map(_blend_counts, labels))
     fewest = max(3, min(sum(totals.values()) // 1000, 16))
     for code in sorted(totals, key=totals.__getitem__):
-        if 2 * blends.get(code, 0) > totals[code]:
+        if 2 * blends[code] > totals[code]:
             cause = "is a blend of its neighbours; draw without smoothing, and resize with nearest neighbour"
         elif labels[0].is_colour and totals[code] < fewest <= max(totals.values()):
             cause = f"has only {totals[code]} pixel(s) and looks like a stray; remove it"

@@ -12,17 +12,20 @@ from patchsweep.errors import FileError
 _NOTE = "patchsweep"
 _TIFF_NOTE = 65000  # a private tag, which leaves the description to the axes
 _TIFF_SUFFIXES = (".tif", ".tiff")
+_PNG_TYPES = (np.uint8, np.uint16)
 
 
-def output_suffix(source: Path) -> str:
-    """The source's format, or PNG where that is lossy."""
+def output_suffix(source: Path, dtype: np.dtype) -> str:
+    """The source's format, PNG where that is lossy, and TIFF for values that PNG can't hold."""
+    if dtype not in _PNG_TYPES:
+        return ".tif"
     return source.suffix.lower() if source.suffix.lower() in _TIFF_SUFFIXES else ".png"
 
 
 def check_format(path: Path, dtype: np.dtype) -> None:
     if path.suffix.lower() not in (".png", *_TIFF_SUFFIXES):
         raise FileError(f"{path}: outputs are lossless, so the name must end in .png, .tif or .tiff")
-    if path.suffix.lower() == ".png" and dtype not in (np.uint8, np.uint16):
+    if path.suffix.lower() == ".png" and dtype not in _PNG_TYPES:
         raise FileError(f"{path}: PNG can't hold {dtype} values; name a .tif file")
 
 

@@ -43,9 +43,10 @@ class Holdout:
         return Score(model.classes, np.sum(counts, 0))
 
 
-def _choose(data: LabelledImages, parts: list[Part], share: float, rng: np.random.Generator) -> tuple[list[Part], int]:
+def _choose(
+    data: LabelledImages, totals: np.ndarray, parts: list[Part], share: float, rng: np.random.Generator
+) -> tuple[list[Part], int]:
     """Random parts with about `share` of the labels, and how many classes they hold."""
-    totals = data.class_counts()
     most = max(share, _MOST_OF_A_CLASS) * totals * (totals >= _FEWEST_LABELS)
     held, pixels = np.zeros_like(totals), 0
     chosen: list[Part] = []
@@ -72,10 +73,10 @@ def hold_out(data: LabelledImages, share: float, seed: int) -> Holdout:
     """Every class keeps most of its labels for training, so the result may be empty."""
     if not share:
         return Holdout(data, [], "image")
-    rng = np.random.default_rng(seed)
+    rng, totals = np.random.default_rng(seed), data.class_counts()
     images = [(number, Region.of(target.shape)) for number, target in enumerate(data.targets)]
-    whole, classes = _choose(data, images if len(images) >= _FEWEST_IMAGES else [], share, rng)
+    whole, classes = _choose(data, totals, images if len(images) >= _FEWEST_IMAGES else [], share, rng)
     if 2 * classes > len(data.classes):
         return Holdout(data, whole, "image")
     blocks = [(number, block) for number, region in images for block in region.tiles(_block(region))]
-    return Holdout(data, _choose(data, blocks, share, rng)[0], "block")
+    return Holdout(data, _choose(data, totals, blocks, share, rng)[0], "block")

@@ -17,7 +17,7 @@ from patchsweep.errors import Error, FileError
 from patchsweep.formats import files
 from patchsweep.formats.classes import Classes
 from patchsweep.formats.images import as_image, is_grey
-from patchsweep.formats.labelled import ValueRange, with_channels
+from patchsweep.formats.labelled import ValueRange, missing, with_channels
 from patchsweep.geometry import Region, Shape
 from patchsweep.graph import storage
 from patchsweep.graph.table import Graph, Node, Window
@@ -57,7 +57,7 @@ class Model:
         """float32 (F, y, x): the flattened map that the last convolution or dense layer reads."""
         pixels = self.pixels_of(image)
         features = self._feature_sweeper(pixels)
-        features[:, _missing(pixels)] = np.nan
+        features[:, missing(pixels)] = np.nan
         return features
 
     def plan(self, shape: Shape) -> Plan:
@@ -68,7 +68,7 @@ class Model:
         """An image's values, if they are of the kind that the model was trained on."""
         image = as_image(source, "the image", len(self.graph.patch))
         pixels = image.measurements()
-        if len(pixels) == 1 and is_grey(np.array([self.preprocess.mean, self.preprocess.std]).T):
+        if len(pixels) == 1 < self.graph.channels and is_grey(np.array([self.preprocess.mean, self.preprocess.std]).T):
             pixels = pixels.repeat(self.graph.channels, 0)  # the training images were grey, saved as RGB
         pixels = with_channels(pixels, self.graph.channels, image.name, "the model")
         self.value_range.check(pixels, image.name, "the model's training data")
@@ -96,8 +96,8 @@ class Model:
     ) -> Iterator[tuple[Region, np.ndarray, np.ndarray]]:
         """Yield each tile's region, class indices and scores."""
         for region, scores in self._sweeper.tiles(pixels, regions):
-            missing = _missing(pixels[region.index]) | np.isnan(scores).any(0)
-            yield region, np.where(missing, -1, scores.argmax(0)), scores
+            unknown = missing(pixels[region.index]) | np.isnan(scores).any(0)
+            yield region, np.where(unknown, -1, scores.argmax(0)), scores
 
     def _sweeper_of(self, graph: Graph) -> Sweeper:
         return Sweeper(graph, graph.patch, preprocess=self.preprocess)
@@ -169,10 +169,6 @@ class Model:
             np.dtype(description["value_range"]["dtype"]).name, float(description["value_range"]["peak"])
         )
         return cls(graph, preprocess, classes, value_range, training)
-
-
-def _missing(pixels: np.ndarray) -> np.ndarray:
-    return np.asarray(~np.isfinite(pixels).all(0))
 
 
 def _checksum(description: dict[str, Any], tensors: dict[str, torch.Tensor]) -> str:

@@ -44,8 +44,7 @@ def _label_paths(model: Model, images: Path, out: Path) -> dict[Path, Path]:
     sources, dtype = files.list_images(images), np.dtype(model.classes.dtype)
     targets = [out]
     if images.is_dir() or out.is_dir():
-        fits_png = dtype in (np.uint8, np.uint16)
-        targets = [out / (files.stem(s) + (writers.output_suffix(s) if fits_png else ".tif")) for s in sources]
+        targets = [out / (files.stem(source) + writers.output_suffix(source, dtype)) for source in sources]
     for source, target in zip(sources, targets, strict=True):
         writers.check_format(target, dtype)
         if source.resolve() in map(Path.resolve, _outputs(target, True).values()) or out.resolve() == images.resolve():

@@ -12,7 +12,7 @@ import torch
 from patchsweep.errors import ArgumentError, Error, FileError, whole_number
 from patchsweep.formats import files
 from patchsweep.formats.classes import Names
-from patchsweep.formats.labelled import LabelledImages, ValueRange, pick_labels
+from patchsweep.formats.labelled import LabelledImages, ValueRange, missing, pick_labels
 from patchsweep.graph import storage
 from patchsweep.graph.dense import DenseNetwork
 from patchsweep.graph.sources import snapshot
@@ -129,9 +129,7 @@ def _check_options(steps: Any, seconds: Any, seed: Any, backbone: Any, holdout: 
 
 def _without_missing_pixels(data: LabelledImages) -> LabelledImages:
     pairs = zip(data.images, data.targets, strict=True)
-    known = [
-        np.where(np.isfinite(image).all(0), to, np.int16(-1)) if image.dtype.kind == "f" else to for image, to in pairs
-    ]
+    known = [np.where(holes, np.int16(-1), to) if (holes := missing(image)).any() else to for image, to in pairs]
     return replace(data, targets=known)
 
 

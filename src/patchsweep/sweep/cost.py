@@ -51,8 +51,8 @@ def _direct_algorithm(layer: FusedLayer, size: Shape) -> Algorithm:
 def _transforms(kernel: Shape) -> list[Algorithm]:
     found = []
     for family, sizes in (("winograd", _WINOGRAD_TILES), ("fft", _FFT_TILES)):
-        tiles = [tuple(size if taps > 1 else 1 for taps in kernel) for size in sizes]
-        for tile in dict.fromkeys(tiles):
+        for side in sizes:
+            tile = tuple(side if taps > 1 else 1 for taps in kernel)
             fits = all(size > taps or size == 1 for size, taps in zip(tile, kernel, strict=True))
             if fits and 1 < math.prod(tile) <= _MOST_TILE_POINTS:
                 found.append(_algorithm(family, tile, kernel))

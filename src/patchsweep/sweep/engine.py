@@ -1,4 +1,4 @@
-"""Run a plan on one tile at a time, on this machine's processor."""
+"""Run a plan on tiles, on this machine's processor."""
 
 import functools
 import math

@@ -23,7 +23,7 @@ _MOST_PLANS = 256
 Progress = Callable[[int, int], None]  # pixels done, pixels in all
 
 
-def as_image(image: Any) -> Any:
+def _as_sliceable(image: Any) -> Any:
     """Anything that has a shape and can be sliced stays lazy."""
     if isinstance(image, torch.Tensor):
         return (image.float() if image.dtype == torch.bfloat16 else image).numpy(force=True)
@@ -122,7 +122,7 @@ class Sweeper:
 
     def __call__(self, image: Any, out: Any = None, progress: Progress | None = None) -> Any:
         """Return float32 (F, *S). `image` may be lazy. `out` is filled tile by tile, and may be Zarr or a memmap."""
-        image = as_image(image)
+        image = _as_sliceable(image)
         plan = self.plan(image.shape)
         whole = Region.of(plan.shape[1:])
         shape = (self._graph.features, *whole.shape)
@@ -140,7 +140,7 @@ class Sweeper:
 
     def tiles(self, image: Any, regions: Iterable[Region] | None = None) -> Iterator[tuple[Region, np.ndarray]]:
         """Yield each tile of `regions` (by default the whole image) with its (F, *size) values, to keep or reduce."""
-        image = as_image(image)
+        image = _as_sliceable(image)
         for region in [Region.of(image.shape[1:])] if regions is None else regions:
             yield from self._sweep(self.plan((image.shape[0], *region.shape)), image, region)
 
