@@ -8,17 +8,14 @@ and each one's median counts. The peers are given the image already padded and i
 
 import argparse
 import copy
-import io
 import math
-import statistics
 import time
-import warnings
 from collections.abc import Callable
 
 import networks
 import numpy as np
-import onnxruntime
 import torch
+from timing import onnx_engine, take_turns
 from torch import nn
 
 import patchsweep as ps
@@ -53,15 +50,6 @@ def dilate_by_hand(net: nn.Sequential, channels: int, patch: tuple[int, ...]) ->
     return nn.Sequential(*layers).eval()
 
 
-def onnx_session(dense: nn.Module, padded: torch.Tensor) -> onnxruntime.InferenceSession:
-    model = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(dense, (padded,), model, input_names=["image"], dynamo=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    return onnxruntime.InferenceSession(model.getvalue(), options, providers=["CPUExecutionProvider"])
-
-
 def make_image(channels: int, size: tuple[int, ...], path: str | None) -> np.ndarray:
     if path is None:
         return np.random.default_rng(0).standard_normal((channels, *size), np.float32)
@@ -85,7 +73,7 @@ def compare(name: str, side: int, rounds: int, path: str | None) -> None:
 
     layout = torch.channels_last if len(patch) == 2 else torch.channels_last_3d
     dense = dilate_by_hand(net, channels, patch)
-    session = onnx_session(dense, padded)
+    on_onnx = onnx_engine(dense, padded)
     dense, laid_out = dense.to(memory_format=layout), padded.contiguous(memory_format=layout)
     began = time.perf_counter()
     sweeper = ps.Sweeper(net, patch)
@@ -94,23 +82,17 @@ def compare(name: str, side: int, rounds: int, path: str | None) -> None:
     engines: dict[str, Callable[[], np.ndarray]] = {
         "patch by patch": lambda: net(patches).numpy(),
         "PyTorch, dilated": lambda: dense(laid_out)[0].numpy(),
-        "ONNX Runtime": lambda: session.run(None, {"image": padded.numpy()})[0][0],
+        "ONNX Runtime": on_onnx,
         "patchsweep": lambda: sweeper(image),
     }
-    rates: dict[str, list[float]] = {engine: [] for engine in engines}
     errors = dict.fromkeys(engines, 0.0)
-    for _ in range(rounds + 1):  # the first round warms up
-        for engine, run in engines.items():
-            time.sleep(0.2)  # the last engine's threads spin for a while
-            began = time.perf_counter()
-            result = run()
-            seconds = time.perf_counter() - began
-            is_map = result.ndim > 2
-            values = result[(slice(None), *places.T)].T if is_map else result
-            rates[engine].append((math.prod(size) if is_map else len(places)) / seconds)
-            errors[engine] = np.maximum(errors[engine], abs(values - expected).max() / abs(expected).max())
-            del result
-    speeds = {engine: statistics.median(rate[1:]) for engine, rate in rates.items()}
+
+    def check(engine: str, result: np.ndarray) -> None:
+        values = result[(slice(None), *places.T)].T if result.ndim > 2 else result
+        errors[engine] = np.maximum(errors[engine], abs(values - expected).max() / abs(expected).max())
+
+    pixels = dict.fromkeys(engines, math.prod(size)) | {"patch by patch": len(places)}
+    speeds = {engine: pixels[engine] / seconds for engine, seconds in take_turns(engines, rounds, check).items()}
     print(f"\n{name}\n{sweeper.plan(image.shape)}\nfirst call, with preparation: {first_call:.1f} s")
     for engine, speed in speeds.items():
         print(f"  {engine:18}{speed / 1e3:10.2f} kpx/s   error {errors[engine]:.0e}")

@@ -1,15 +1,19 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
+
+from patchsweep.cli.main import main
 
 settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
     deadline=None,
+    phases=[Phase.explicit, Phase.generate],  # shrinking a network takes minutes
     max_examples=int(os.environ.get("PATCHSWEEP_EXAMPLES", 25)),
     suppress_health_check=list(HealthCheck),
 )
@@ -19,6 +23,26 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded_weights():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def examples():
+    return settings().max_examples
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Run a command, check its exit status, and return what it printed: its errors if it should fail."""
+
+    def run(command, status=0):
+        monkeypatch.setattr(sys, "argv", ["patchsweep", *command.split()])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        output = capsys.readouterr()
+        assert stopped.value.code == status, output.err
+        return output.err if status else output.out + output.err
+
+    return run
 
 
 @pytest.fixture

@@ -165,3 +165,37 @@ FORWARDS = {
     "pool then activate": lambda m, x: m.b(F.prelu(F.max_pool2d(m.a(x), 2).relu() - 0.5, m.gain)),
     "first channel only": lambda m, x: m.a(x[:, :1].repeat(1, 2, 1, 1).float().to(x.dtype)).contiguous()[:, 0, 0, 0],
 }
+
+
+def box_averaged(image, scale):
+    size = [-(-n // scale) for n in image.shape[1:]]
+    small = np.empty((len(image), *size))
+    for place in np.ndindex(*size):
+        box = image[(..., *(slice(i * scale, (i + 1) * scale) for i in place))]
+        small[(..., *place)] = box.reshape(len(image), -1).mean(1, dtype=np.float64)
+    return small
+
+
+def each_scale(image, scales, features_of):
+    """`features_of(small image, number of the scale)`, taken at c // scale and joined."""
+    parts = []
+    for number, scale in enumerate(scales):
+        places = np.ix_(*(np.arange(n) // scale for n in image.shape[1:]))
+        parts.append(features_of(box_averaged(image, scale), number)[(slice(None), *places)])
+    return np.concatenate(parts)
+
+
+def yuv(rgb):
+    r, g, b = rgb
+    return np.array(
+        [
+            0.299 * r + 0.587 * g + 0.114 * b,
+            -0.14713 * r - 0.28886 * g + 0.436 * b,
+            0.615 * r - 0.51499 * g - 0.10001 * b,
+        ]
+    )
+
+
+@torch.no_grad()
+def whole_image(net, image):
+    return copy.deepcopy(net).double().eval()(torch.tensor(image, dtype=torch.float64)[None])[0].numpy()

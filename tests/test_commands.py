@@ -13,23 +13,9 @@ import tifffile
 from tasks import scene, write_task
 
 import patchsweep as ps
-from patchsweep.cli.main import main
 
 QUICK = f"--net {Path(__file__).with_name('tasks.py')}:small --steps 80"
 TRAIN = f"train images --scribbles scribbles -o model.safetensors {QUICK} --classes =dark,[bold]bright"
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(command, status=0):
-        monkeypatch.setattr(sys, "argv", ["patchsweep", *command.split()])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        output = capsys.readouterr()
-        assert stopped.value.code == status, output.err
-        return output.err if status else output.out
-
-    return run
 
 
 @pytest.fixture

@@ -124,7 +124,7 @@ def _assigns(m, x):
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
-        (lambda m, x: m.a(x) if x.sum() > 0 else -m.a(x), "reads the patch's values"),
+        (lambda m, x: m.a(x) if x.sum() > 0 else -m.a(x), "reads its input's values"),
         (lambda m, x: m.a(x - x.mean((2, 3), keepdim=True)), "summary of the whole patch"),
         (lambda m, x: m.a(x) - m.a(x).mean(0), "mixes the patches"),
         (lambda m, x: m.a(x.flip(0)), "mixes the patches"),

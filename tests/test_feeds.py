@@ -48,7 +48,7 @@ def test_patches_are_symmetries_about_their_labelled_pixel(augment, count):
 def test_volumes_and_preprocessing():
     volume, labels = np.arange(5 * 6 * 7).reshape(5, 6, 7), np.zeros((5, 6, 7), int)
     labels[2, 3, 4] = 1
-    options = {"patch": (3, 2, 4), "batch_size": 1, "train": False, "preprocess": ps.Normalise([10], [2])}
+    options = {"patch": (3, 2, 4), "batch_size": 1, "train": False, "preprocess": ps.Preprocess([10], [2])}
     [(patches, _)] = ps.PatchFeed(volume, scribbles=labels, **options)
     np.testing.assert_array_equal(patches[0, 0], (volume[1:4, 2:4, 2:6] - 10) / 2)
 

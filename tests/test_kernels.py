@@ -12,9 +12,12 @@ from reference import assert_exact, noise
 import patchsweep
 from patchsweep.kernels import layer as layers
 from patchsweep.kernels.algorithms import Algorithm
-from patchsweep.kernels.layer import Finish, FusedLayer, Method, PreparedLayer, scratch_size
+from patchsweep.kernels.fused import Finish, FusedLayer, Method, scratch_size
+from patchsweep.kernels.layer import PreparedLayer, Source
 from patchsweep.kernels.memory import aligned_zeros
+from patchsweep.kernels.moves import Part
 from patchsweep.kernels.vector import LANES
+from patchsweep.kernels.weights import PackedWeights
 
 ALGORITHMS = [
     Algorithm("direct", (5, 9), (3, 2)),
@@ -28,22 +31,31 @@ ALGORITHMS = [
 ]
 
 
-@pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("algorithm", ALGORITHMS, ids=str)
-def test_every_algorithm_and_schedule_equals_torch(algorithm, shared, monkeypatch):
+@pytest.mark.parametrize(("shared", "step"), [(False, 1), (True, 1), (False, 2)])
+@pytest.mark.parametrize("algorithm", ALGORITHMS, ids=repr)
+def test_every_algorithm_and_schedule_equals_torch(algorithm, shared, step, monkeypatch):
     monkeypatch.setattr(layers, "_STREAM_FROM", 0 if shared else 1 << 40)
     rank, channels, outputs = len(algorithm.tile), 19, 4 * LANES - 3
-    dilation, weight = (2, 3, 1)[:rank], noise(outputs, channels, *algorithm.kernel)
+    stride, dilation, weight = (1, step, step)[:rank], (2, 3, 1)[:rank], noise(outputs, channels, *algorithm.kernel)
     source = aligned_zeros(channels * 41 * 43 * 23)[: channels * np.prod((41, 43, 17)[:rank])]
     source = source.reshape(*(41, 43, 17)[:rank], channels)
     source[...] = noise(*source.shape, seed=1)
     source.flat[source.size // 3] = np.nan
     convolve = getattr(torch, f"conv{rank}d")
-    expected = convolve(torch.tensor(source).movedim(-1, 0).double(), torch.tensor(weight).double(), dilation=dilation)
+    expected = convolve(
+        torch.tensor(source).movedim(-1, 0).double(), torch.tensor(weight).double(), None, stride, 0, dilation
+    )
     target = aligned_zeros(expected[0].numel() * 4 * LANES).reshape(*expected.shape[1:], -1)[..., :outputs]
-    layer, method = FusedLayer(channels, dilation, [Finish(outputs)], weight), Method(algorithm, 16, shared, 8.0)
+    algorithm = Algorithm(algorithm.family, (1, *algorithm.tile), (1, *algorithm.kernel))
+    layer = FusedLayer([Part(channels)], (1, *stride), (1, *dilation), [Finish(outputs)], weight[:, :, None])
+    method, origin = Method(algorithm, 16, shared, 8.0), np.zeros(1, int)
+    offsets = [
+        origin,
+        *(np.arange(size) * pitch for size, pitch in zip(source.shape[:-1], source.strides, strict=False)),
+    ]
     scratch = aligned_zeros(scratch_size(layer, method, 3) // 4 + 64)
-    PreparedLayer(layer, algorithm).bind(method, source, target, scratch, 3)()
+    prepared = PreparedLayer(layer, algorithm, PackedWeights())
+    prepared.bind(method, [Source(source.ctypes.data, offsets, origin, origin)], target[None], scratch, 3)()
     assert_exact(target, expected.movedim(0, -1).numpy())
     assert not scratch[-64:].any()
 

@@ -17,10 +17,9 @@ from torch import nn
 import patchsweep as ps
 from patchsweep.formats.labelled import LabelledImages
 from patchsweep.graph import storage
-from patchsweep.graph.sources import snapshot
 from patchsweep.learn.batches import WindowBatches
 from patchsweep.learn.holdout import hold_out
-from patchsweep.learn.networks import BuiltIn, make_network
+from patchsweep.learn.networks import BuiltIn, PixelNetwork
 from patchsweep.learn.progress import Observer
 
 IMAGE, SCRIBBLES, TRUTH = scene(0)
@@ -50,7 +49,7 @@ def test_the_built_in_network_sweeps_exactly():
 
 
 def test_outputs_follow_from_the_stored_weights(model):
-    first, norm, last = (node.tensors for node in model.graph.nodes if node.tensors)
+    first, norm, last = (node.tensors for node in model.graphs[0].nodes if node.tensors)
     net, _ = small(1, 2)
     net[0].load_state_dict(first)
     net[1].load_state_dict(
@@ -84,7 +83,7 @@ def test_the_users_network_is_copied_and_given_a_head_if_it_needs_one(head):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"net": nn.Conv2d(1, 2, 3, padding=1), "patch": 3}, "Conv2d can't be shared"),
+        ({"net": nn.Sequential(nn.Conv2d(1, 2, 3), nn.Softmax(2)), "patch": 5}, "layer '1' .Softmax."),
         ({"net": nn.Conv2d(3, 2, 3), "patch": 3}, "1-channel"),
         ({"net": nn.Conv2d(1, 2, 3)}, "patch size"),
         ({"net": "tasks:absent"}, "no function absent"),
@@ -190,22 +189,32 @@ def test_windows_follow_the_labels_and_keep_each_label_on_its_pixel(keep, is_exp
     image = np.random.default_rng(0).integers(1, 6, (200, 200))
     scribbles = np.zeros_like(image)
     scribbles[keep] = image[keep]
-    network, graph = make_network(None, None, 1, 5)
+    graph = PixelNetwork(None, None, 1, 5, 1).initial
     data = LabelledImages.load(image, scribbles, None)
-    batches = WindowBatches(data, snapshot(graph, network), ps.Normalise([1], [1]), "all", 0)
+    batches = WindowBatches(data, graph, ps.Preprocess([1], [1]), [(1, 1), (2, 2), (3, 1)], "all", 0)
     assert is_expected(*batches.shape)
     for group in next(iter(batches)):
-        labelled = group.targets >= 0
-        assert labelled.flatten(1).sum(1).median() >= labelled[0].numel() / 2
-        assert group.pixels[:, 0, 27:-26, 27:-26][labelled].equal(group.targets[labelled].float())
+        centres = group.pixels[:, 0, 27:-26, 27:-26]
+        assert group.places[0, :, 0].bincount().median() >= centres[0].numel() / 2
+        assert centres[tuple(group.places)][:, 0].equal(group.targets.float())
+
+
+def test_each_label_finds_its_own_pixel_at_every_scale_under_every_symmetry(monkeypatch):
+    monkeypatch.setattr("patchsweep.learn.batches._JITTER", 0)
+    image, scales = np.indices((60, 72)).astype(np.float32), [(1, 1), (2, 2), (3, 4)]
+    data = LabelledImages.load(image, np.random.default_rng(0).integers(1, 3, (60, 72)), None)
+    batches = WindowBatches(data, PixelNetwork(None, None, 2, 2, 3).initial, ps.Preprocess(), scales, "all", 0)
+    for group in next(iter(batches)):
+        places = group.pixels[..., 27:-26, 27:-26].movedim(1, -1)[tuple(group.places)].numpy()
+        np.testing.assert_array_equal(places, places[:, :1] // scales * scales + (np.array(scales) - 1) / 2)
 
 
 def test_normalisation_statistics_skip_nan():
     images = [noise(2, 1200, 1000) * 3 + 1e4, noise(2, 9, 9, seed=1) + 1e4]
     images[1][0, 3] = np.nan
     pooled = np.concatenate([image.reshape(2, -1) for image in images], 1, dtype=float)
-    fitted = ps.Normalise.fit(images)
-    np.testing.assert_allclose([fitted.mean, fitted.std], [np.nanmean(pooled, 1), np.nanstd(pooled, 1)])
+    fitted = ps.Preprocess.fit(images)
+    np.testing.assert_allclose([*fitted.mean, *fitted.std], [np.nanmean(pooled, 1), np.nanstd(pooled, 1)])
 
 
 @given(st.integers(0, 999))
@@ -263,7 +272,7 @@ def leaves(value):
     st.integers(0, 999), st.sampled_from([-1, 0, 1, 2, 3, 9, 10**12, 0.5, None, "load", "crop", "max_pool", [], [1, 2]])
 )
 def test_a_graph_that_loads_sweeps_as_it_evaluates(model, place, value):
-    rows, tensors = storage.to_data(model.graph)
+    rows = storage.to_data(model.graphs[0], tensors := {})
     rows = json.loads(json.dumps(rows))
     found = list(leaves(rows))
     holder, key = found[place % len(found)]

@@ -197,7 +197,7 @@ def test_one_sweeper_serves_several_threads():
 
 def test_preprocessing_comes_before_the_network():
     (net, patch), image = two_pools(), noise(3, 20, 21) * 50 + 100
-    actual = ps.Sweeper(net, patch, preprocess=ps.Normalise([90, 100, 110], [40, 50, 60]))(image)
+    actual = ps.Sweeper(net, patch, preprocess=ps.Preprocess([90, 100, 110], [40, 50, 60]))(image)
     assert_exact(actual, each_pixel(net, (image - [[[90]], [[100]], [[110]]]) / [[[40]], [[50]], [[60]]], patch))
 
 

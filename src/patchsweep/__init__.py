@@ -8,24 +8,30 @@ from patchsweep.errors import Error
 if TYPE_CHECKING:
     from patchsweep.feeds.patches import PatchFeed
     from patchsweep.formats.images import open_image
+    from patchsweep.formats.torch7 import load_torch7
     from patchsweep.graph.dense import densify
+    from patchsweep.learn.convert import convert
     from patchsweep.learn.demo import demo
+    from patchsweep.learn.features import features
     from patchsweep.learn.metrics import evaluate
     from patchsweep.learn.model import Model
     from patchsweep.learn.predict import predict
     from patchsweep.learn.train import train
-    from patchsweep.preprocess import Normalise
+    from patchsweep.preprocess import Preprocess
     from patchsweep.sweep.sweeper import Sweeper
 
 __all__ = [
     "Error",
     "Model",
-    "Normalise",
     "PatchFeed",
+    "Preprocess",
     "Sweeper",
+    "convert",
     "demo",
     "densify",
     "evaluate",
+    "features",
+    "load_torch7",
     "open_image",
     "predict",
     "train",
@@ -34,12 +40,15 @@ __all__ = [
 # Each name is imported at its first use, so that the command answers --help without loading PyTorch.
 _MODULES = {
     "Model": "learn.model",
-    "Normalise": "preprocess",
     "PatchFeed": "feeds.patches",
+    "Preprocess": "preprocess",
     "Sweeper": "sweep.sweeper",
+    "convert": "learn.convert",
     "demo": "learn.demo",
     "densify": "graph.dense",
     "evaluate": "learn.metrics",
+    "features": "learn.features",
+    "load_torch7": "formats.torch7",
     "open_image": "formats.images",
     "predict": "learn.predict",
     "train": "learn.train",

@@ -20,7 +20,7 @@ class FileError(Error):
 
 
 class LayerError(Error):
-    """A network has a layer that can't run on the patch, or whose work patches can't share."""
+    """A network has a layer that can't run on its input, or that can't be shared, tiled or stored."""
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:

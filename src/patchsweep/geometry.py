@@ -41,6 +41,11 @@ def times(first: Sequence[int], second: Sequence[int]) -> Shape:
     return tuple(a * b for a, b in zip(first, second, strict=True))
 
 
+def every(stride: Sequence[int]) -> tuple[Any, ...]:
+    """Selects the pixels 0, stride, 2 * stride and so on from the trailing axes of an array."""
+    return (..., *(slice(None, None, step) for step in stride))
+
+
 def show_shape(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
@@ -80,12 +85,17 @@ class Region:
     def grow(self, before: Sequence[int], after: Sequence[int]) -> "Region":
         return Region(minus(self.start, before), plus(self.stop, after))
 
+    def scaled(self, scale: Shape) -> "Region":
+        """The pixels that this region of a box-averaged image was made from."""
+        return Region(times(self.start, scale), times(self.stop, scale))
+
     def under_patches(self, patch: Shape) -> "Region":
         """Every pixel that the patches of this region's pixels hold. With patch 4, pixel 10 holds [8, 12)."""
         return self.grow([size // 2 for size in patch], [(size - 1) // 2 for size in patch])
 
-    def tiles(self, tile: Shape) -> Iterator["Region"]:
-        """Cover the region once, row by row. The last tile on an axis may be short."""
-        starts = (range(*axis) for axis in zip(self.start, self.stop, tile, strict=True))
+    def tiles(self, tile: Shape, aligned: bool = False) -> Iterator["Region"]:
+        """Cover the region once, row by row. The last tile on an axis may be short, as may the first if `aligned`."""
+        firsts = [start - start % side * aligned for start, side in zip(self.start, tile, strict=True)]
+        starts = (range(*axis) for axis in zip(firsts, self.stop, tile, strict=True))
         for start in itertools.product(*starts):
             yield Region.of(tile, start).intersect(self)

@@ -1,57 +1,204 @@
-"""Normalisation of pixel values, shared by training, sweeping and the feeds."""
+"""From stored pixels to a network's input: scales, colour, statistics and the channel recipe."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Self
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
-from patchsweep.errors import ArgumentError
+from patchsweep.errors import ArgumentError, whole_number
+from patchsweep.geometry import Shape, per_axis, round_up
 
+Convert = Callable[[np.ndarray], np.ndarray]  # any function of each pixel alone
 _CHUNK = 1 << 20
+MOST_SCALES, LARGEST_SCALE = 16, 1024
+_YUV = np.array([[0.299, 0.587, 0.114], [-0.14713, -0.28886, 0.436], [0.615, -0.51499, -0.10001]])
+# The letters of each colour space's channels, and its matrix from RGB.
+COLOURS = {"rgb": ("RGB", np.eye(3)), "yuv": ("YUV", _YUV), "grey": ("Y", _YUV[:1])}
+
+
+def listed_scales(scales: Any) -> list[Any]:
+    return [*scales] if isinstance(scales, Iterable) and not isinstance(scales, str) else [scales]
+
+
+def scale_factors(scales: Any, rank: int) -> tuple[Shape, ...]:
+    """Each scale, a number or one for each axis, as a tuple."""
+    factors = tuple(per_axis("scales", scale, rank) for scale in listed_scales(scales))
+    if not 0 < len(factors) <= MOST_SCALES or max(map(max, factors)) > LARGEST_SCALE:
+        raise ArgumentError(f"scales={scales!r} must list 1 to {MOST_SCALES} scales of at most {LARGEST_SCALE}")
+    return factors
+
+
+def box_average(pixels: np.ndarray, scale: Shape) -> np.ndarray:
+    """Shrink the trailing axes to ceil(size / scale). A partial box averages the pixels that it has.
+
+    >>> box_average(np.array([[1, 3, 8]]), (2,)).tolist()
+    [[2.0, 8.0]]
+    """
+    for axis, step in enumerate(scale, pixels.ndim - len(scale)):
+        if step > 1:
+            lines = np.moveaxis(pixels, axis, 0)
+            sums = lines[::step].astype(np.float32)
+            with np.errstate(invalid="ignore", over="ignore"):
+                for first in range(1, min(step, len(lines))):
+                    sums[: len(lines[first::step])] += lines[first::step]
+            sums[:-1] /= step
+            sums[-1] /= (len(lines) - 1) % step + 1
+            pixels = np.moveaxis(sums, 0, axis)
+    return pixels
+
+
+def type_peak(dtype: Any) -> float:
+    """The value of white: an integer type's largest, and 1 for floats."""
+    return float(np.iinfo(dtype).max) if np.dtype(dtype).kind in "ui" else 1.0
+
+
+def _rows(name: str, values: Any) -> tuple[tuple[float, ...], ...]:
+    try:
+        table = np.atleast_2d(np.asarray(values).astype(float))
+    except (TypeError, ValueError):
+        table = np.empty(0)
+    if table.ndim != 2 or not table.size or not np.isfinite(table).all() or (name == "std" and table.min() <= 0):
+        kind = "positive" if name == "std" else "finite"
+        raise ArgumentError(
+            f"{name}={values!r} must be {kind}: one number, one for each channel, or such a row a scale"
+        )
+    return tuple(map(tuple, table.tolist()))
 
 
 @dataclass(frozen=True)
-class Normalise:
-    """(value - mean) / std for each channel. With `fill`, NaN and infinities become the mean.
+class Preprocess:
+    """Converts the colour, takes (value - mean) / std, and lays out the channels by a recipe.
 
-    >>> Normalise([10], [2])(np.array([[8, 14]])).tolist()
+    Args:
+        mean, std: one number, one for each converted channel, or a row of those for each scale.
+        colour: "rgb", "yuv" or "grey" take RGB or grey pixels as values in 0..1. By default they stay as stored.
+        recipe: the channels to give, as the colour's letters ("YYUV") or as indices. Letters imply their colour.
+        peak: the stored value that becomes 1. With a colour it is by default the largest of the image's integer type.
+        fill: NaN and infinities become the mean.
+
+    >>> Preprocess([10], [2])(np.array([[8, 14]])).tolist()
     [[-1.0, 2.0]]
+    >>> Preprocess(recipe="YYV")(np.array([[255], [0], [0]], np.uint8)).astype(float).round(3).tolist()
+    [[0.299], [0.299], [0.615]]
     """
 
-    mean: Sequence[float]
-    std: Sequence[float]
+    mean: Any = 0.0
+    std: Any = 1.0
+    colour: str | None = None
+    recipe: Any = None
+    peak: float | None = None
     fill: bool = False
 
     def __post_init__(self) -> None:
-        if len(self.mean) != len(self.std) or not np.isfinite([self.mean, self.std]).all() or min(self.std) <= 0:
-            raise ArgumentError(f"mean={self.mean} and std={self.std} need one finite value a channel, and std > 0")
+        colour, recipe = self.colour, self.recipe
+        colour = colour.lower().replace("gray", "grey") if isinstance(colour, str) else colour
+        if colour is not None and colour not in tuple(COLOURS):
+            raise ArgumentError(f"colour={self.colour!r} must be one of {', '.join(COLOURS)}")
+        if isinstance(recipe, str):
+            colour = colour or ("rgb" if set(recipe.upper()) <= set("RGB") else "yuv")
+            if not set(recipe.upper()) <= set(letters := COLOURS[colour][0]):
+                raise ArgumentError(f"recipe={recipe!r} must be made of the letters {letters}")
+            recipe = [*map(letters.index, recipe.upper())]
+        if self.peak is not None and not 0 < self.peak < math.inf:
+            raise ArgumentError(f"peak={self.peak!r} must be above 0 and finite")
+        recipe = None if recipe is None else tuple(whole_number("recipe", index, 0) for index in recipe)
+        if recipe == ():
+            raise ArgumentError(f"recipe={self.recipe!r} must name at least one channel")
+        vars(self).update(mean=_rows("mean", self.mean), std=_rows("std", self.std), colour=colour, recipe=recipe)
+        if colour:
+            self.channels_from(3)
 
     @classmethod
-    def fit(cls, images: Iterable[np.ndarray], fill: bool = False) -> Self:
-        """Measure the finite values of (C, *S) images. A constant channel gets std 1."""
-        rows = []
+    def fit(cls, images: Iterable[Any], scales: Any = (1,), **options: Any) -> Self:
+        """Measure each channel at each scale, over the finite values of (C, *S) images, a band at a time.
+
+        `images` may be a generator of lazy arrays. `options` are the other fields. A constant channel gets std 1.
+        """
+        plain = cls(**options)
+        moments: dict[int, list[Any]] = {}
         for image in images:
-            pixels = image.reshape(len(image), -1)
-            for part in np.array_split(pixels, 1 + pixels.size // _CHUNK, axis=1):
-                chunk = part.astype(np.float64)
-                finite = np.isfinite(chunk)
-                count = finite.sum(1)
-                mean = chunk.sum(1, where=finite) / np.maximum(count, 1)
-                rows.append((count, mean, np.square(chunk - mean[:, None]).sum(1, where=finite)))
-        counts, means, squares = np.array(rows).swapaxes(0, 1)
-        total = np.maximum(counts.sum(0), 1)
-        mean = (counts * means).sum(0) / total
-        std = np.sqrt((squares + counts * (means - mean) ** 2).sum(0) / total)
-        return cls(mean.tolist(), np.where(std > 1e-7 * abs(mean), std, 1).tolist(), fill)
+            convert = replace(plain, recipe=None, fill=False).with_peak(type_peak(image.dtype))
+            for number, scale in enumerate(scale_factors(scales, len(image.shape) - 1)):
+                rows = round_up(_CHUNK * image.shape[1] // math.prod(image.shape) + 1, scale[0])
+                bands = (np.asarray(image[:, top : top + rows]) for top in range(0, image.shape[1], rows))
+                moments.setdefault(number, []).extend(_moments(convert(box_average(band, scale))) for band in bands)
+        if not moments or len({len(count) for count, _, _ in moments[0]}) > 1:
+            raise ArgumentError("statistics need at least one image, and the same channels in all")
+        mean, std = np.array([*map(_pooled, moments.values())]).swapaxes(0, 1)
+        # The colour of a grey image is only rounding error, which must not be blown up.
+        is_constant = std <= (1e-4 * std.max(1, keepdims=True) if plain.colour == "yuv" else 1e-7 * abs(mean))
+        return replace(plain, mean=mean, std=np.where(is_constant, 1, std))
+
+    def check_scales(self, count: int) -> None:
+        for name, rows in (("mean", self.mean), ("std", self.std)):
+            if len(rows) not in (1, count):
+                raise ArgumentError(f"{name} has values for {len(rows)} scales, but there are {count}")
+
+    def for_scale(self, number: int) -> Self:
+        mean, std = (rows[min(number, len(rows) - 1)] for rows in (self.mean, self.std))
+        return replace(self, mean=mean, std=std)
+
+    def with_peak(self, white: float) -> Self:
+        """Settle the default peak, which the pixels' type no longer tells once they are averaged or cut."""
+        return replace(self, peak=white) if self.colour and not self.peak else self
+
+    def channels_from(self, stored: int) -> int:
+        """How many channels come out when so many go in."""
+        if self.colour and stored not in (1, 3):
+            raise ArgumentError(f"colour={self.colour!r} is for RGB or grey, but the image has {stored} channels")
+        count = len(COLOURS[self.colour][0]) if self.colour else stored
+        for needed in (len(self.mean[0]), len(self.std[0]), max(max(self.recipe or [0]) + 1, count)):
+            if needed not in (1, count):
+                has = f"colour={self.colour!r} gives" if self.colour else "the image has"
+                raise ArgumentError(f"preprocess is for {needed} channels, but {has} {count}")
+        return len(self.recipe) if self.recipe else count
+
+    def without_repeats(self) -> tuple[Self, Shape]:
+        """The same with each of the recipe's channels once, and the indices into those that give the whole recipe."""
+        if not self.recipe:
+            return self, ()
+        once, repeats = np.unique(self.recipe, return_inverse=True)
+        return replace(self, recipe=once.tolist()), tuple(repeats.tolist())
 
     def __call__(self, pixels: np.ndarray, axis: int = 0) -> np.ndarray:
-        """A new float32 array. The channels lie along `axis`."""
-        if pixels.shape[axis] != len(self.mean):
-            raise ArgumentError(f"preprocess is for {len(self.mean)} channels, but the image has {pixels.shape[axis]}")
-        shape = (-1,) + (1,) * (pixels.ndim - axis - 1)
-        result = (pixels - np.array(self.mean, np.float32).reshape(shape)).astype(np.float32, copy=False)
-        result /= np.array(self.std, np.float32).reshape(shape)
+        """A new float32 array, by the first scale's statistics. The channels lie along `axis`."""
+        self.channels_from(pixels.shape[axis])
+        planes, peak = np.moveaxis(pixels, axis, 0), self.peak or (type_peak(pixels.dtype) if self.colour else 1.0)
+        with np.errstate(invalid="ignore", over="ignore"):
+            if self.colour and self.colour != "rgb":
+                planes = _mixed(planes.astype(np.float32, copy=False), COLOURS[self.colour][1])
+            elif self.colour:
+                planes = np.broadcast_to(planes, (3, *planes.shape[1:]))
+            shape = (-1,) + (1,) * (planes.ndim - 1)
+            mean, std = ((np.array(rows[0]) * peak).astype(np.float32).reshape(shape) for rows in (self.mean, self.std))
+            result = (planes - mean).astype(np.float32, copy=False)
+            result /= std
         if self.fill and pixels.dtype.kind == "f":
             result[~np.isfinite(result)] = 0
-        return result
+        return np.moveaxis(result[list(self.recipe)] if self.recipe else result, 0, axis)
+
+
+def _mixed(planes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Plane by plane, since a matrix product this small would only wake the BLAS library's threads."""
+    result = np.zeros((len(matrix), *planes.shape[1:]), np.float32)
+    for to, row in zip(result, matrix.sum(1, keepdims=True) if len(planes) == 1 else matrix, strict=True):
+        for plane, weight in zip(planes, row.tolist(), strict=True):
+            to += plane * weight
+    return result
+
+
+def _moments(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    values = pixels.reshape(len(pixels), -1).astype(np.float64)
+    finite = np.isfinite(values)
+    count = finite.sum(1)
+    mean = values.sum(1, where=finite) / np.maximum(count, 1)
+    return count, mean, np.square(values - mean[:, None]).sum(1, where=finite)
+
+
+def _pooled(moments: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    counts, means, squares = np.array(moments).swapaxes(0, 1)
+    total = np.maximum(counts.sum(0), 1)
+    mean = (counts * means).sum(0) / total
+    return mean, np.sqrt((squares + counts * (means - mean) ** 2).sum(0) / total)

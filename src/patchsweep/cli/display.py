@@ -32,6 +32,9 @@ class Bar:
         if self._is_live:
             self._progress.stop()
 
+    def unshared(self, reason: str) -> None:
+        print(f"Patches run in batches, which is slower, since {reason}", file=sys.stderr, flush=True)
+
     def advance(self, done: float, detail: str = "") -> None:
         self._progress.update(self._task, completed=done, description=detail)
         if self._is_live:
@@ -50,7 +53,12 @@ class TrainingDisplay(Bar, Observer):
         rows = ((name, classes.show_value(i), f"{counts[i]:,}") for i, name in enumerate(classes.names))
         show_table(("class", "value", "pixels"), *rows)
 
+    def features(self, done: float) -> None:
+        self.advance(done, "computing features")
+
     def update(self, status: Status) -> None:
+        if status.step == 1:
+            self._progress.reset(self._task)
         score = f", held-out mean IoU {status.score.mean_iou:.3f}" if status.score else ""
         self.advance(status.done, f"step {status.step}, loss {status.loss:.3f}{score}")
 

@@ -1,15 +1,33 @@
 """The command line: a thin layer over the library, which each command imports only when it runs."""
 
+import functools
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import patchsweep as ps
-from patchsweep.cli import tables
+from patchsweep.cli import options, tables
+from patchsweep.cli.options import (
+    Classes,
+    Colour,
+    Ignore,
+    Images,
+    Layer,
+    Levels,
+    Masks,
+    ModelFile,
+    ModelOut,
+    Overwrite,
+    Recipe,
+    Scales,
+    Scribbles,
+    Statistic,
+)
 
 app = typer.Typer(
     help="Train on patches, sweep every pixel.",
@@ -19,15 +37,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Images = Annotated[Path, typer.Argument(metavar="IMAGES", help="A PNG, JPEG or TIFF file, or a folder of them.")]
-Scribbles = Annotated[Path | None, typer.Option(help="Labels where 0 is unlabelled, paired with the images by stem.")]
-Masks = Annotated[Path | None, typer.Option(help="Labels where every value is a class, except --ignore.")]
-Ignore = Annotated[
-    list[str] | None, typer.Option(metavar="VALUE", help="A value or #rrggbb that is no class. Repeatable.")
-]
-Classes = Annotated[str | None, typer.Option(metavar="NAMES", help="'sky,road' in order of value, or '1=sky,4=road'.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace outputs that are already there.")]
 
 
 @app.command()
@@ -48,17 +57,25 @@ def demo(
 @app.command()
 def train(
     images: Images,
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="MODEL", help="The .safetensors file to write.")],
+    out: ModelOut,
     scribbles: Scribbles = None,
     masks: Masks = None,
     ignore: Ignore = None,
     classes: Classes = None,
+    levels: Levels = None,
     steps: Annotated[int | None, typer.Option(help="Train for this many steps. Then --seed repeats a run.")] = None,
     seconds: Annotated[float | None, typer.Option(help="Train for this long.  [default: 60]")] = None,
     seed: int = 0,
     backbone: Annotated[str | None, typer.Option(metavar="none", help="'none' is the built-in network.")] = None,
-    net: Annotated[str | None, typer.Option(metavar="MODULE:FUNCTION", help="Makes your own patch network.")] = None,
+    net: Annotated[str | None, typer.Option(metavar="MODULE:FUNCTION|MODEL", help="Your own patch network.")] = None,
     patch: Annotated[str | None, typer.Option(metavar="SIZE", help="Its patch, such as 46 or 32x48.")] = None,
+    freeze: Annotated[bool, typer.Option("--freeze", help="Keep --net, and fit an MLP to its features.")] = False,
+    layer: Layer = None,
+    scales: Scales = None,
+    colour: Colour = None,
+    recipe: Recipe = None,
+    mean: Statistic = None,
+    std: Statistic = None,
     augment: Annotated[str, typer.Option(metavar="all|mirror|none", help="'mirror' suits scenes with an up.")] = "all",
     holdout: Annotated[float, typer.Option(help="The share of the labels that is kept for the score.")] = 0.1,
     overwrite: Overwrite = False,
@@ -77,7 +94,11 @@ def train(
             seconds=seconds,
             seed=seed,
             net=net,
-            patch=_parse_patch(patch),
+            patch=options.whole_numbers("patch", patch),
+            freeze=freeze,
+            layer=layer,
+            levels=levels,
+            **options.preprocessing(scales, colour, recipe, mean, std),
             backbone=backbone,
             augment=augment,
             holdout=holdout,
@@ -89,19 +110,9 @@ def train(
     tables.say(f"The model is in {out}")
 
 
-def _parse_patch(text: str | None) -> int | list[int] | None:
-    if text is None:
-        return None
-    try:
-        sizes = [int(size) for size in text.lower().replace(",", "x").split("x")]
-    except ValueError:
-        raise ps.Error(f"--patch {text!r} must be a size such as 46 or 32x48") from None
-    return sizes if len(sizes) > 1 else sizes[0]
-
-
 @app.command()
 def predict(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A file from train.")],
+    model: ModelFile,
     images: Images,
     out: Annotated[Path, typer.Option("--out", "-o", help="A folder for a folder; a .png or .tif file for a file.")],
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Also write them, as float TIFFs.")] = False,
@@ -109,26 +120,96 @@ def predict(
     overwrite: Overwrite = False,
 ) -> None:
     """Label every pixel, and draw an overlay of each image."""
-    from patchsweep.cli import display
-    from patchsweep.learn.predict import PredictionsFailed
+    work = functools.partial(ps.predict, probabilities=probabilities, areas=areas, overwrite=overwrite)
+    _over_images(work, model, images, out, "Labelled", "labels")
 
-    began = time.perf_counter()
+
+@app.command()
+def features(
+    model: ModelFile,
+    images: Images,
+    out: Annotated[Path, typer.Option("--out", "-o", help="A folder for a folder; a .zarr group for a file.")],
+    where: Annotated[Path | None, typer.Option(metavar="LABELS", help="Only where these are not 0.")] = None,
+    levels: Levels = None,
+    ignore: Ignore = None,
+    layer: Layer = None,
+    stride: Annotated[str, typer.Option(metavar="N", help="Keep the pixels 0, N, 2N and so on.")] = "1",
+    inside: Annotated[bool, typer.Option("--inside", help="Leave out pixels whose patch crosses the border.")] = False,
+    preprocessed: Annotated[bool, typer.Option("--preprocessed", help="Also store the network's input.")] = False,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Such as 2GB.  [default: 4GB]")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write each image's features to a Zarr group, and draw them."""
+    labels: dict[str, Any] = {"where": where, "levels": levels, "ignore": ignore, "inside": inside}
+    sweep: dict[str, Any] = {"layer": layer, "stride": options.whole_numbers("stride", stride), "memory": memory}
+    work = functools.partial(ps.features, **labels, **sweep, preprocessed=preprocessed, overwrite=overwrite)
+    _over_images(work, model, images, out, "Computed the features of", "features")
+
+
+def _over_images(work: Callable[..., Any], model_file: Path, images: Path, out: Path, verb: str, what: str) -> None:
+    from patchsweep.cli import display
+    from patchsweep.learn.runs import SomeFailed
+
+    began, model = time.perf_counter(), ps.Model.load(model_file)
     try:
-        with display.Bar("Labelling") as bar:
-            report = ps.predict(
-                model, images, out, probabilities=probabilities, areas=areas, overwrite=overwrite, progress=bar.advance
-            )
-    except PredictionsFailed as failure:
+        with display.Bar(f"Computing {what}") as bar:
+            if model.unshared:
+                bar.unshared(model.unshared)
+            report = work(model, images, out, progress=bar.advance)
+    except SomeFailed as failure:
         for error in failure.report.failures:
             _complain(error)
         if finished := len(failure.report.written) + len(failure.report.already_there):
             tables.say(f"The other {tables.count(finished, 'image')} went into {out}")
         raise typer.Exit(1) from None
     if report.written:
-        work = f"{tables.count(len(report.written), 'image')} ({report.pixels:,} pixels)"
-        tables.say(f"Labelled {work} in {time.perf_counter() - began:.1f} s, into {out}")
+        done = f"{tables.count(len(report.written), 'image')} ({tables.count(report.pixels, 'pixel')})"
+        tables.say(f"{verb} {done} in {time.perf_counter() - began:.1f} s, into {out}")
     if report.already_there:
-        tables.say(f"{out} already has the labels of {tables.count(len(report.already_there), 'image')}")
+        tables.say(f"{out} already has the {what} of {tables.count(len(report.already_there), 'image')}")
+    if report.unlabelled:
+        passed = tables.count(len(report.unlabelled), "image")
+        tables.say(f"Passed over {passed} with no label file, starting with {report.unlabelled[0].name}")
+
+
+@app.command()
+def convert(
+    source: Annotated[str, typer.Argument(metavar="NETWORK", help="A Torch7 file, or MODULE:FUNCTION.")],
+    out: ModelOut,
+    patch: Annotated[str | None, typer.Option(metavar="SIZE", help="The patch, such as 100 or 32x48.")] = None,
+    scales: Scales = None,
+    colour: Colour = None,
+    recipe: Recipe = None,
+    mean: Statistic = None,
+    std: Statistic = None,
+    fit: Annotated[Path | None, typer.Option(metavar="IMAGES", help="Measure --mean and --std on these.")] = None,
+    peak: Annotated[float | None, typer.Option(help="The stored value that becomes 1.  [default: white]")] = None,
+    branch: Annotated[
+        str | None, typer.Option(metavar="N", help="Of a ParallelTable, from 1; or 1,2 by scale.")
+    ] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="LAYERS", help="Leave these out: 2,6 or a class name.")
+    ] = None,
+    layer: Layer = None,
+    classes: Annotated[str | None, typer.Option(metavar="NAMES", help="Name the outputs, for predict.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Make a model from a Torch7 or PyTorch patch network."""
+    model = ps.convert(
+        source,
+        options.whole_numbers("patch", patch),
+        out,
+        **options.preprocessing(scales, colour, recipe, mean, std),
+        fit=fit,
+        peak=peak,
+        branch=options.whole_numbers("branch", branch),
+        skip=skip or (),
+        layer=layer,
+        classes=classes,
+        overwrite=overwrite,
+    )
+    tables.show_model(model)
+    tables.say(f"The model is in {out}")
 
 
 @app.command()
@@ -138,10 +219,11 @@ def evaluate(
     masks: Masks = None,
     ignore: Ignore = None,
     classes: Classes = None,
+    levels: Levels = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
 ) -> None:
     """Score predictions: IoU per class, pixel error and the confusion matrix."""
-    score = ps.evaluate(predictions, scribbles, masks=masks, ignore=ignore, classes=classes).as_dict()
+    score = ps.evaluate(predictions, scribbles, masks=masks, ignore=ignore, classes=classes, levels=levels).as_dict()
     if as_json:
         print(json.dumps(score))
     else:

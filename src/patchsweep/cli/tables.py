@@ -34,6 +34,21 @@ def show_confusion(score: dict[str, Any]) -> None:
     show_table(*(row if any(score["predicted_other"]) else row[:-1] for row in rows))
 
 
+def show_model(model: Any) -> None:
+    """The layers that `--layer` can stop at, and what the model takes and gives."""
+    from patchsweep.geometry import show_shape  # which loads NumPy, and --help need not
+
+    graph, rows = model.graphs[0], [("layer", "operation", "output")]
+    for node in (node for node in graph.nodes[1:] if node.output_of):
+        rows.append((node.output_of[0], node.options.get("function", node.op), show_shape((node.channels, *node.size))))
+    show_table(*rows)
+    scales = ",".join(str(max(scale)) for scale in model.scales)
+    patches = f"{show_shape(graph.patch)} patches of {model.preprocess.colour or 'stored'} values at scale {scales}"
+    say(f"{count(graph.features * len(model.scales), 'feature')} from {patches}")
+    if model.unshared:
+        say(f"Patches will run in batches, since {model.unshared}")
+
+
 def show_training(record: dict[str, Any]) -> None:
     steps = count(record["steps"], "step")
     say(f"Interrupted after {steps}; kept the best model so far" if record["interrupted"] else f"Trained for {steps}")

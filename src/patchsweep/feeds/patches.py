@@ -1,6 +1,6 @@
 """Patches around labelled pixels, for any PyTorch training loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,10 @@ import torch
 from patchsweep.errors import ArgumentError
 from patchsweep.feeds.core import Feed
 from patchsweep.feeds.order import keys, permute, random_bits
-from patchsweep.feeds.windows import LabelledPixels, Windows, symmetries
+from patchsweep.feeds.windows import LabelledPixels, Pyramid, symmetries
 from patchsweep.formats.labelled import LabelledImages
 from patchsweep.geometry import per_axis
+from patchsweep.preprocess import Convert, scale_factors
 
 
 def class_shares(counts: np.ndarray, balance: float) -> np.ndarray:
@@ -34,7 +35,8 @@ class PatchFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
         train: False gives each labelled pixel once, in order, with no balancing and no augmentation.
         balance: 1 draws the classes equally often, and 0 draws each pixel once an epoch.
         augment: "all" flips and transposes, "mirror" flips left and right only, and "none" does neither.
-        preprocess: a function of each pixel alone, from (C, ...) to (C, ...), such as `Normalise`.
+        preprocess: a `Preprocess`, or a function of each pixel alone from (C, ...) to (C, ...).
+        scales: gives (B, len(scales), C, *patch), with a patch of each box-averaged scale.
         threads: how many assemble batches ahead of the caller. It does not change the stream.
 
     >>> scribbles = np.zeros((20, 20), int)
@@ -57,16 +59,17 @@ class PatchFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
         train: bool = True,
         balance: float = 1.0,
         augment: str | bool = "all",
-        preprocess: Callable[[np.ndarray], np.ndarray] | None = None,
+        preprocess: Convert | None = None,
+        scales: Any = None,
         rank: int = 0,
         world_size: int = 1,
         threads: int = 1,
     ) -> None:
         self.patch = per_axis("patch", patch, np.size(patch) if np.ndim(patch) else 2)
         data = LabelledImages.load(images, scribbles, masks, ignore, rank=len(self.patch))
-        self.classes, self._preprocess = data.classes, preprocess
+        self.classes, self._has_scales = data.classes, scales is not None
         self._sampler = PixelSampler(data, balance if train else 0)
-        self._windows = Windows(data.images, np.float32, reflect=True)
+        self._pyramid = Pyramid(data, scale_factors(1 if scales is None else scales, len(self.patch)), preprocess)
         self._axes, self._signs = symmetries(augment if train else "none", len(self.patch))
         super().__init__(len(self._sampler), batch_size, seed, train, rank, world_size, threads)
 
@@ -77,9 +80,9 @@ class PatchFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
 
     def _assemble(self, picks: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         axes, signs = self._axes[picks[:, 1]], self._signs[picks[:, 1]]
-        patches = self._windows.cut(picks[:, 2:], axes, signs, self.patch, np.array(self.patch) // 2)
-        if self._preprocess:
-            patches = np.ascontiguousarray(self._preprocess(patches.swapaxes(0, 1)).swapaxes(0, 1), np.float32)
+        where = picks[:, 2:], axes, signs, self.patch, np.array(self.patch) // 2
+        levels = [self._pyramid.cut(level, *where) for level in range(len(self._pyramid.scales))]
+        patches = np.stack(levels, 1) if self._has_scales else np.ascontiguousarray(levels[0])
         return torch.from_numpy(patches), torch.from_numpy(picks[:, 0].copy())
 
 

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from patchsweep.errors import ArgumentError
+from patchsweep.formats.labelled import LabelledImages
 from patchsweep.geometry import Shape
 from patchsweep.kernels.patches import cut_windows
+from patchsweep.preprocess import Convert, Preprocess, box_average
 
 AUGMENTATIONS = ("all", "mirror", "none")
 
@@ -50,6 +52,28 @@ class Windows:
         chosen = np.ascontiguousarray(pixels[:, 0])
         cut_windows(self._table, self._like, chosen, corners, all_axes, all_signs, self._reflect, out)
         return out.reshape(count, -1, *size)
+
+
+class Pyramid:
+    """Cuts preprocessed windows out of each box-averaged scale of some images."""
+
+    def __init__(self, data: LabelledImages, scales: Sequence[Shape], preprocess: Convert | None) -> None:
+        self.scales = scales
+        self._levels = [
+            Windows([box_average(image, scale) for image in data.images], np.float32, reflect=True) for scale in scales
+        ]
+        self._converts = [preprocess] * len(scales)
+        if isinstance(preprocess, Preprocess):
+            preprocess.check_scales(len(scales))
+            self._converts = [preprocess.with_peak(data.peak).for_scale(number) for number in range(len(scales))]
+
+    def cut(
+        self, level: int, pixels: np.ndarray, axes: np.ndarray, signs: np.ndarray, size: Shape, at: np.ndarray
+    ) -> np.ndarray:
+        """As `Windows.cut`, around the pixels of this scale that hold the given ones."""
+        windows = self._levels[level].cut(pixels // (1, *self.scales[level]), axes, signs, size, at)
+        convert = self._converts[level]
+        return np.asarray(convert(windows.swapaxes(0, 1)), np.float32).swapaxes(0, 1) if convert else windows
 
 
 class LabelledPixels:

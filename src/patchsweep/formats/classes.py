@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -103,6 +103,12 @@ class Classes:
             dtype=dtype.name,
             palette=_palette(labels) if dtype.kind == "u" and dtype.itemsize <= 2 else None,
         )
+
+    def as_levels(self, levels: int) -> Self:
+        """Classes that were read as levels, with each value as the 8-bit grey that reads as it."""
+        greys = [round(value * 255 / levels) for value in self.values]
+        spare = _spare(greys, [round(self.unlabelled * 255 / levels)] * (self.unlabelled <= levels), 255)
+        return replace(self, values=tuple(greys), unlabelled=spare, dtype="uint8")
 
     def __len__(self) -> int:
         return len(self.values)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
 import tempfile
 import unicodedata
 import uuid
@@ -103,17 +104,19 @@ def refuse_to_replace(path: Path, overwrite: bool) -> None:
 
 @contextlib.contextmanager
 def writing(*paths: Path) -> Iterator[list[Path]]:
-    """Yield hidden files to fill. They take the paths' places only if the block succeeds."""
+    """Yield hidden files, or folders, to fill. They take the paths' places only if the block succeeds."""
     partials = [path.with_name(f".{uuid.uuid4().hex}.part{path.suffix}") for path in paths]
     try:
         for path in paths:
             path.parent.mkdir(parents=True, exist_ok=True)
         yield partials
-        for partial, path in zip(partials, paths, strict=True):
+        for partial, path in [*zip(partials, paths, strict=True)]:
+            if partial.is_dir() and path.exists():  # a folder can't replace anything in one step
+                partials.append(path.rename(partial.with_suffix(".old")))
             partial.replace(path)
     except OSError as error:
         raise FileError(f"{paths[0]}: can't be written ({error.strerror or error})") from None
     finally:
         for partial in partials:
             with contextlib.suppress(OSError):
-                partial.unlink()
+                shutil.rmtree(partial) if partial.is_dir() and not partial.is_symlink() else partial.unlink()

@@ -18,6 +18,7 @@ from PIL import ExifTags, JpegImagePlugin, PngImagePlugin
 from patchsweep.errors import ArgumentError, FileError
 from patchsweep.formats.files import PathLike, reading
 from patchsweep.geometry import show_shape
+from patchsweep.preprocess import type_peak
 
 MOST_VALUES = 1 << 32
 _FIRST_PRIVATE_TAG = 32768
@@ -34,6 +35,14 @@ class Image:
     nodata: float | None = None
     is_lossy: bool = False
     orientation: int = 1  # the EXIF orientation that was applied
+    bits: int | None = None  # of each value, where the file has fewer than its type
+
+    @property
+    def peak(self) -> float:
+        """The measurement of white."""
+        if self.palette is not None:
+            return 255.0
+        return float(2**self.bits - 1) if self.bits else type_peak(self.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -117,12 +126,13 @@ def _read_png(path: Path) -> Image:
             pixels = imagecodecs.png_decode(path.read_bytes())[:, :, :channels]
         else:
             pixels = np.asarray(png)
-        if stored in ("L;2", "L;4"):  # Pillow stretches these to 0..255
-            pixels = pixels // (255 // (2 ** int(stored[-1]) - 1))
+        bits = {"1": 1, "L;2": 2, "L;4": 4}.get(stored)
+        if bits in (2, 4):  # Pillow stretches these to 0..255
+            pixels = pixels // (255 // (2**bits - 1))
         palette = np.array(png.getpalette(), np.uint8).reshape(-1, 3) if png.mode == "P" else None
         orientation = png.getexif().get(ExifTags.Base.Orientation, 1)
     pixels = pixels.astype(np.uint8) if pixels.dtype == bool else pixels
-    return Image(_channel_first(pixels), str(path), palette, has_alpha, orientation=orientation)
+    return Image(_channel_first(pixels), str(path), palette, has_alpha, orientation=orientation, bits=bits)
 
 
 def _read_jpeg(path: Path) -> Image:
@@ -178,5 +188,9 @@ def _read_tiff(path: Path) -> Image:
         nodata = float(page.tags.valueof("GDAL_NODATA", "nan"))
         is_lossy = page.compression in (tifffile.COMPRESSION.JPEG, tifffile.COMPRESSION.OJPEG)
         orientation = int(page.tags.valueof("Orientation", 1))
-    pixels = pixels.astype(np.uint8) if pixels.dtype == bool else pixels
-    return Image(pixels, str(path), palette, has_alpha, None if math.isnan(nodata) else nodata, is_lossy, orientation)
+        bits = page.bitspersample if pixels.dtype.kind in "bu" and isinstance(page.bitspersample, int) else None
+    pixels, missing = (
+        pixels.astype(np.uint8) if pixels.dtype == bool else pixels,
+        None if math.isnan(nodata) else nodata,
+    )
+    return Image(pixels, str(path), palette, has_alpha, missing, is_lossy, orientation, bits)

@@ -102,11 +102,13 @@ class LabelledImages:
     images: Sequence[np.ndarray]
     targets: Sequence[np.ndarray]
     classes: Classes
+    peak: float  # the images' value for white
 
     @classmethod
     def load(
-        cls, images: Any, scribbles: Any, masks: Any, ignore: Any = None, names: Names = None, rank: int = 2
-    ) -> Self:
+        cls, images: Any, scribbles: Any, masks: Any, ignore: Any = None, names: Names = None, rank: int = 2,
+        levels: int | None = None,
+    ) -> Self:  # fmt: skip
         """Images that have no label file are left out."""
         opened, labels = [], []
         for number, (image, label) in enumerate(pair_sources(images, pick_labels(scribbles, masks), rank)):
@@ -117,7 +119,7 @@ class LabelledImages:
                 if len(opened[-1].shape) != rank + 1 or opened[-1].shape[0] > MOST_CHANNELS:
                     limits = f"{rank} spatial axes and at most {MOST_CHANNELS} channels are needed"
                     raise FileError(f"{opened[-1].name}: has shape {opened[-1].shape}, but {limits}")
-        coded = in_one_coding([*map(Labels.read, labels)])
+        coded = in_one_coding([Labels.read(each, levels) for each in labels])
         classes = Classes.find(coded, unlabelled_codes(masks is None, ignore, coded[0].is_colour), names)
         pixels = [image.measurements() for image in opened]
         first = min(range(len(pixels)), key=lambda number: len(pixels[number]))
@@ -125,7 +127,8 @@ class LabelledImages:
         for number, image in enumerate(opened):
             pixels[number] = with_channels(pixels[number], len(pixels[first]), image.name, reference)
             values.check(pixels[number], image.name, reference)
-        return cls(pixels, [classes.indices(each.codes) for each in coded], classes)
+        targets = [classes.indices(each.codes) for each in coded]
+        return cls(pixels, targets, classes.as_levels(levels) if levels else classes, max(each.peak for each in opened))
 
     def class_counts(self) -> np.ndarray:
         return sum((count_classes(target, len(self.classes)) for target in self.targets), np.zeros(1, int))

@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from patchsweep.errors import FileError
+from patchsweep.errors import ArgumentError, FileError, whole_number
 from patchsweep.formats.images import Image, is_grey
 
-MOST_CLASSES = 1000
+MOST_CLASSES, MOST_LEVELS = 1000, 255
 _CHUNK = 1 << 22
 
 
@@ -45,8 +45,11 @@ class Labels:
     counts: dict[int, int] = field(repr=False)
 
     @classmethod
-    def read(cls, image: Image) -> Self:
-        """Transparent pixels get code 0."""
+    def read(cls, image: Image, levels: int | None = None) -> Self:
+        """Transparent pixels get code 0. With `levels`, a code is round(levels * grey / white)."""
+        if levels is not None:
+            codes = _levels(image, levels)
+            return cls(replace(image, palette=None, bits=None, pixels=codes[None]), codes, False, count_values(codes))
         if image.is_lossy:
             raise FileError(f"{image.name}: JPEG compression invents values, so labels must be PNG or lossless TIFF")
         pixels = image.pixels
@@ -88,6 +91,28 @@ class Labels:
         position = ", ".join(f"{axis}={index}" for axis, index in zip("xyz", reversed(place), strict=False))
         kind = "colour" if self.is_colour else "value"
         return f"{self.image.name}: {kind} {show_code(code, self.is_colour)} at {position}"
+
+
+def _levels(image: Image, levels: int) -> np.ndarray:
+    """The rounding takes up a JPEG's noise, and the small tints that it gives to grey."""
+    if whole_number("levels", levels) > MOST_LEVELS:
+        raise ArgumentError(f"levels={levels} is past the limit of {MOST_LEVELS}")
+    pixels, peak = image.measurements(), image.peak
+    if len(pixels) not in (1, 3) or (len(pixels) == 3 and np.ptp(pixels, axis=0).max() > peak / levels / 4):
+        raise FileError(f"{image.name}: has colours, but labels with levels are grey")
+    grey = np.nan_to_num(pixels[0]) if pixels.dtype.kind == "f" else pixels[0]
+    if not 0 <= grey.min() <= grey.max() <= peak:
+        raise FileError(
+            f"{image.name}: has values from {grey.min()} to {grey.max()}, but levels run from 0 to {peak:g}"
+        )
+
+    def rounded(values: np.ndarray) -> np.ndarray:
+        return (values * (levels / peak) + 0.5).astype(np.uint8)
+
+    codes = rounded(np.arange(peak + 1))[grey] if grey.dtype in (np.uint8, np.uint16) else rounded(grey)
+    if 0 < grey.max() <= levels and not codes.any():
+        raise FileError(f"{image.name}: has values up to {grey.max()}, which look like classes; leave out --levels")
+    return codes * (image.pixels[-1] > 0) if image.has_alpha else codes
 
 
 def _whole_numbers(values: np.ndarray, name: str) -> np.ndarray:

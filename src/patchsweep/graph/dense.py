@@ -4,6 +4,8 @@ After strides that multiply to `step`, pixel `i` of the patch at `c` is pixel `c
 layer keeps its weights, loses its stride and has its dilation multiplied by `step`.
 """
 
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,21 +14,35 @@ import numpy as np
 from torch import Tensor, nn
 
 from patchsweep.errors import ArgumentError, LayerError
-from patchsweep.geometry import Shape, per_axis, show_shape, times
-from patchsweep.graph.capture import capture, capture_if_obvious
+from patchsweep.geometry import Region, Shape, per_axis, show_shape
+from patchsweep.graph.capture import capture, if_obvious
 from patchsweep.graph.operators import evaluate
-from patchsweep.graph.rules import PADS
+from patchsweep.graph.reach import Reach
+from patchsweep.graph.rules.registry import OWN_STATISTICS
 from patchsweep.graph.sources import bind, follow_mode
-from patchsweep.graph.table import Graph, Node, Window
+from patchsweep.graph.table import PLACED, Graph, Node, Window
+
+_REASONS = {
+    "pad": "pads inside the patch (by padding or ceil_mode), so its border depends on where the patch lies",
+    **dict.fromkeys(("spread", "shuffle", "resize"), "upsamples inside the patch"),
+    "group_norm": OWN_STATISTICS,
+}
+_WINDOWED = ("conv", "max_pool", "sum_pool", "crop", "unfold")
 
 
 def _needed_sizes(graph: Graph) -> list[Shape]:
     """How much of each node's map the output depends on. A stride often leaves the last pixels unread."""
-    sizes = [(1,) * len(graph.patch) for _ in graph.nodes]
-    for number, node in reversed(list(enumerate(graph.nodes))):
-        for source in node.inputs:
-            sizes[source] = tuple(map(max, sizes[source], node.window.reads(sizes[number]).stop))
-    return sizes
+    return [region.stop for region in Reach(graph).regions(Region.of((1,) * len(graph.patch)))]
+
+
+def _refuse_placed(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.op in PLACED:
+            is_summary = node.op == "resize" and math.prod(graph.nodes[node.inputs[0]].size) == 1
+            reason = (
+                "combines a summary of the whole patch with each of its pixels" if is_summary else _REASONS[node.op]
+            )
+            raise LayerError(f"{node.name} can't be shared: it {reason}")
 
 
 def _common_step(node: Node, size: Shape, steps: list[Shape]) -> Shape:
@@ -36,31 +52,54 @@ def _common_step(node: Node, size: Shape, steps: list[Shape]) -> Shape:
     return steps[0]
 
 
-def rewrite(graph: Graph, axes: Sequence[bool] | None = None) -> Graph:
-    """Make a graph dense along `axes`, by default all. Along the others it keeps its strides and takes one patch."""
-    ones = (1,) * len(graph.patch)
-    dense = np.ones(len(ones), bool) if axes is None else np.array(axes)
-    sizes = _needed_sizes(graph)
-    nodes, steps = [graph.nodes[0]], [ones]
-    for node, size in zip(graph.nodes[1:], sizes[1:], strict=True):
-        window = node.window
-        if any(window.padding):
-            raise LayerError(f"{node.name} can't be shared: it {PADS}")
-        before = _common_step(node, size, [steps[source] for source in node.inputs])
-        step = tuple(np.where(dense, times(before, window.stride), 1).tolist())
-        window = Window.of(
-            window.kernel,
-            stride=np.where(dense, 1, window.stride).tolist(),
-            dilation=[
-                spread if taps > 1 else 1
-                for spread, taps in zip(times(window.dilation, before), window.kernel, strict=True)
-            ],
-            offset=times(window.offset, before),
-        )
-        size = tuple((count - 1) * spread + 1 for count, spread in zip(size, step, strict=True))
-        nodes.append(replace(node, window=window, size=size))
+def _on_grids(window: Window, step: np.ndarray, before: np.ndarray, after: np.ndarray) -> Window:
+    """A window on a patch's map of this `step`, from a dense map with pixels `before` apart to one with `after`."""
+    dilation = np.where(np.greater(window.kernel, 1), window.dilation * step // before, 1)
+    stride = np.maximum(after // before, 1)
+    return Window.of(window.kernel, stride=stride, dilation=dilation, offset=window.offset * step // before)
+
+
+def rewrite(graph: Graph, stride: Sequence[int] | None = None) -> Graph:
+    """Make a graph answer for patches that lie `stride` apart, by default 1. Stride 0 is one patch along that axis.
+
+    A map keeps only the pixels that some patch reads: those `gcd(step, stride)` apart.
+    """
+    _refuse_placed(graph)
+    ones = np.ones(len(graph.patch), int)
+    apart, point = ones if stride is None else np.array(stride), Window.of(ones)
+    nodes, numbers, steps, grids = [graph.nodes[0]], [0], [ones], [ones]
+    for node, size in zip(graph.nodes[1:], _needed_sizes(graph)[1:], strict=True):
+        step = np.multiply(_common_step(node, size, [tuple(steps[old]) for old in node.inputs]), node.window.stride)
+        grid = np.where(np.equal(size, 1) & (apart > 0), apart, np.gcd(step, apart))
+        size = tuple((np.subtract(size, 1) * step // grid + 1).tolist())
+        inputs, window = [], point
+        for old in node.inputs:
+            inputs.append(numbers[old])
+            thinned = _on_grids(node.window, steps[old], grids[old], grid)
+            if node.op in _WINDOWED:
+                window = thinned
+            elif thinned != point:
+                nodes.append(Node("crop", node.name, (numbers[old],), graph.nodes[old].channels, size, thinned))
+                inputs[-1] = len(nodes) - 1
+        nodes.append(replace(node, inputs=tuple(inputs), window=window, size=size))
+        numbers.append(len(nodes) - 1)
         steps.append(step)
+        grids.append(grid)
     return Graph(tuple(nodes), graph.patch)
+
+
+def why_unshareable(graph: Graph) -> str:
+    """The layer that keeps patches from sharing their work, and the reason; empty if there is none."""
+    try:
+        rewrite(graph)
+    except LayerError as refusal:
+        return str(refusal)
+    return ""
+
+
+def for_size(graph: Graph, size: Shape) -> Graph:
+    """The graph for inputs of this size: dense only along the axes where they are larger than the patch."""
+    return graph if size == graph.patch else rewrite(graph, np.greater(size, graph.patch).astype(int).tolist())
 
 
 class DenseNetwork(nn.Module):
@@ -68,7 +107,7 @@ class DenseNetwork(nn.Module):
 
     def __init__(self, net: nn.Module, patch: Any) -> None:
         super().__init__()
-        graph = capture_if_obvious(net, patch)
+        graph = if_obvious(net, patch, functools.partial(capture, net))
         self.net, self.patch, self.training = net, patch, net.training
         self._graphs = {}
         if graph:
@@ -86,8 +125,12 @@ class DenseNetwork(nn.Module):
         if any(size < patch for size, patch in zip(shape[2:], graph.patch, strict=True)):
             given, patch = show_shape(shape[2:]), show_shape(graph.patch)
             raise ArgumentError(f"images of {given} are smaller than the {patch} patch; pad them, or use Sweeper")
-        graph = rewrite(graph, [size > patch for size, patch in zip(shape[2:], graph.patch, strict=True)])
-        return evaluate(follow_mode(bind(graph, self.net), self.net), images)
+        return run_dense(graph, self.net, images)
+
+
+def run_dense(graph: Graph, net: nn.Module, images: Tensor) -> Tensor:
+    """A captured network's output for every patch of (N, C, *S) images, with its parameters and its mode."""
+    return evaluate(follow_mode(bind(for_size(graph, tuple(images.shape[2:])), net), net), images)
 
 
 def densify(net: nn.Module, patch: int | Sequence[int]) -> DenseNetwork:

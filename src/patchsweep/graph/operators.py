@@ -2,20 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from patchsweep.geometry import Region, Shape, minus, plus, times
-from patchsweep.graph.table import Graph, Node
+from patchsweep.geometry import Region, Shape, every, minus, plus, times
+from patchsweep.graph.table import PLACED, Graph, Node
 
 # Functions of one value, with their arguments after the first and those arguments' defaults.
 ELEMENTWISE: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("relu", "relu6", "silu", "mish", "selu", "hardswish", "hardsigmoid", "logsigmoid")},
-    **{name: {} for name in ("tanh", "sigmoid", "softsign", "tanhshrink", "detach")},
+    **{name: {} for name in ("tanh", "sigmoid", "softsign", "tanhshrink", "detach", "ones_like")},
     **{name: {} for name in ("abs", "neg", "exp", "log", "log1p", "sqrt", "rsqrt", "square", "sin", "cos", "erf")},
     "leaky_relu": {"negative_slope": 0.01},
     "elu": {"alpha": 1.0},
@@ -47,6 +47,8 @@ ARITHMETIC: dict[str, Callable[[Any, Any], Tensor]] = {
     "maximum": torch.maximum,
     "minimum": torch.minimum,
 }
+# The inputs that an output reads along each axis, for each way of resizing.
+RESIZE_TAPS = {"nearest": 1, "nearest-exact": 1, "linear": 2, "bilinear": 2, "trilinear": 2, "bicubic": 4}
 
 
 def _per_channel(values: Tensor, like: Tensor) -> Tensor:
@@ -63,8 +65,8 @@ def _shifted(node: Node, x: Tensor) -> list[Tensor]:
     window, size = node.window, _output_size(node, x)
     corners = (times(cell, window.dilation) for cell in itertools.product(*map(range, window.kernel)))
     stops = times(size, window.stride)
-    every = [slice(None)] * 2
-    return [x[(*every, *map(slice, corner, plus(corner, stops), window.stride))] for corner in corners]
+    leading = [slice(None)] * 2
+    return [x[(*leading, *map(slice, corner, plus(corner, stops), window.stride))] for corner in corners]
 
 
 def _conv(node: Node, x: Tensor) -> Tensor:
@@ -84,6 +86,33 @@ def _sum_pool(node: Node, x: Tensor) -> Tensor:
     for axis, (kernel, stride, dilation) in enumerate(zip(window.kernel, window.stride, window.dilation, strict=True)):
         x = x.unfold(axis + 2, (kernel - 1) * dilation + 1, stride)[..., ::dilation].sum(-1)
     return x * node.options["scale"]
+
+
+def _pad(node: Node, x: Tensor) -> Tensor:
+    before, mode = node.window.padding, node.options["mode"]
+    pairs = zip(before, minus(node.size, plus(before, x.shape[2:])), strict=True)
+    return functional.pad(x, [*itertools.chain(*reversed([*pairs]))], mode, node.options["value"] or None)
+
+
+def _spread(node: Node, x: Tensor) -> Tensor:
+    """The pixels move `stride` apart, with zeros between them."""
+    spread = x.new_zeros(*x.shape[:2], *node.size)
+    spread[every(node.window.stride)] = x
+    return spread
+
+
+def _shuffle(node: Node, x: Tensor) -> Tensor:
+    """Each pixel becomes a block of `stride`, whose pixels' channels lay one after another."""
+    rank = len(node.size)
+    pairs = ((rank + 2 + axis, 1 + axis) for axis in range(rank))
+    blocks = x.unflatten(1, (*node.window.stride, -1)).permute(0, rank + 1, *itertools.chain(*pairs))
+    return blocks.reshape(len(x), -1, *node.size)
+
+
+def _resize(node: Node, x: Tensor) -> Tensor:
+    factors = node.options.get("factors")
+    size = None if factors else node.size
+    return functional.interpolate(x, size, factors, node.options["mode"], node.options.get("align_corners"))
 
 
 def _batch_norm(node: Node, x: Tensor) -> Tensor:
@@ -122,11 +151,18 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "crop": lambda node, x: _shifted(node, x)[0],
     "select": lambda node, x: x[:, node.options["channels"]],
     "unfold": lambda node, x: torch.stack(_shifted(node, x), 2).flatten(1, 2),
+    "pad": _pad,
+    "spread": _spread,
+    "shuffle": _shuffle,
+    "resize": _resize,
+    "group_norm": lambda node, x: functional.group_norm(x, node.options["groups"], eps=node.options["eps"]),
 }
 
 
 def apply(node: Node, inputs: list[Tensor], size: Shape) -> Tensor:
     """The first `size` outputs of a node, from (N, C, *S) inputs that may reach further than it needs."""
+    if node.op in PLACED:
+        return OPERATORS[node.op](node, *inputs)
     needed = node.window.reads(size)
     return OPERATORS[node.op](node, *(x if Region.of(x.shape[2:]) == needed else x[needed.index] for x in inputs))
 
@@ -144,7 +180,7 @@ def evaluate(graph: Graph, x: Tensor) -> Tensor:
     return values[len(graph.nodes) - 1]
 
 
-def multiply_adds(graph: Graph, extra: Shape) -> int:
-    """The convolutions' direct work on an input that is `extra` larger than the patch."""
-    convolutions = (node for node in graph.nodes if node.op == "conv")
-    return sum(node.tensors["weight"].numel() * math.prod(plus(node.size, extra)) for node in convolutions)
+def multiply_adds(graph: Graph, sizes: Sequence[Shape] | None = None) -> int:
+    """The convolutions' direct work on maps of these sizes, by default the nodes' own."""
+    maps = zip(graph.nodes, sizes or [node.size for node in graph.nodes], strict=True)
+    return sum(node.tensors["weight"].numel() * math.prod(size) for node, size in maps if node.op == "conv")

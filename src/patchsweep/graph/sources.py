@@ -1,6 +1,7 @@
 """Where a captured graph's tensors come from, so that it follows the network's parameters as they change."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,6 +36,12 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, value)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
 def resolve(source: Any, net: nn.Module) -> Any:
     if isinstance(source, Member):
         owner, _, name = source.path.rpartition(".")
@@ -50,12 +57,22 @@ def bind(graph: Graph, net: nn.Module) -> Graph:
     return graph.map_tensors(lambda source: resolve(source, net))
 
 
-def snapshot(graph: Graph, net: nn.Module) -> Graph:
-    """The graph with float32 copies of the network's tensors as they are now."""
+def snapshot(graph: Graph, net: nn.Module, copy: bool = True) -> Graph:
+    """The graph with the network's tensors as they are now, in float32. A frozen network needs no `copy`."""
     with torch.no_grad():
         return bind(graph, net).map_tensors(
-            lambda tensor: tensor.detach().to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
+            lambda tensor: tensor.detach().to("cpu", torch.float32, copy=copy).contiguous()
         )
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def frozen(net: nn.Module) -> nn.Module:
+    """A copy of the network in eval mode, in float32 and on the processor."""
+    # Weight norm leaves its result on the module, and PyTorch won't copy a tensor that has a history.
+    results = (value for module in net.modules() for value in tensors_in([*vars(module).values()]))
+    copied = deepcopy(net, {id(tensor): tensor.detach().clone() for tensor in results if not tensor.is_leaf})
+    return copied.to("cpu", torch.float32).eval()
 
 
 def follow_mode(graph: Graph, net: nn.Module) -> Graph:

@@ -1,6 +1,7 @@
 """A bound graph as JSON-ready data plus named tensors, and back."""
 
 import math
+import operator
 from dataclasses import asdict
 from typing import Any
 
@@ -8,24 +9,27 @@ import torch
 from torch import Tensor
 
 from patchsweep.errors import whole_number
-from patchsweep.geometry import Region, Shape
-from patchsweep.graph.operators import ELEMENTWISE, OPERATORS, apply
-from patchsweep.graph.table import MOST_VALUES, Graph, Node, Window
+from patchsweep.geometry import Region, Shape, plus, times
+from patchsweep.graph.operators import ELEMENTWISE, OPERATORS, RESIZE_TAPS, apply
+from patchsweep.graph.table import MOST_VALUES, PLACED, Graph, Node, Window
 
 MOST_NODES = 10_000
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-_CHANGE_CHANNELS = ("conv", "concat", "select", "unfold")
-_HAVE_WINDOWS = ("conv", "max_pool", "sum_pool", "crop", "unfold")
+_CHANGE_CHANNELS = ("conv", "concat", "select", "unfold", "shuffle")
+_HAVE_WINDOWS = ("conv", "max_pool", "sum_pool", "crop", "unfold", "pad", "spread", "shuffle")
 
 
-def to_data(graph: Graph) -> tuple[list[dict[str, Any]], dict[str, Tensor]]:
+def to_data(graph: Graph, tensors: dict[str, Tensor], prefix: str = "") -> list[dict[str, Any]]:
+    """Add the graph's tensors to `tensors`. One that equals its twin in the graph with no `prefix` is stored once."""
     rows = []
-    tensors: dict[str, Tensor] = {}
     for number, node in enumerate(graph.nodes):
-        names = {key: f"{number}.{key}" for key in node.tensors}
-        tensors |= {names[key]: tensor.contiguous() for key, tensor in node.tensors.items()}
+        names = {}
+        for key, tensor in node.tensors.items():
+            twin = f"{number}.{key}"
+            names[key] = twin if twin in tensors and tensors[twin].equal(tensor) else prefix + twin
+            tensors.setdefault(names[key], tensor.contiguous())
         rows.append(vars(node) | {"window": asdict(node.window), "tensors": names})
-    return rows, tensors
+    return rows
 
 
 def _sizes(values: Any, rank: int, minimum: int = 1) -> Shape:
@@ -49,15 +53,32 @@ def from_data(rows: list[dict[str, Any]], tensors: dict[str, Tensor]) -> Graph:
             window=Window(**window),
             options=dict(row["options"]),
             tensors={key: tensors[name].float() for key, name in row["tensors"].items()},
+            output_of=tuple(map(str, row.get("output_of", ()))),
         )
         nodes.append(node)
     graph = Graph(tuple(nodes), nodes[0].size)
     check(graph)
-    return graph
+    return graph.ending_at(len(nodes) - 1)
+
+
+def _fits_its_input(node: Node, size: Shape) -> bool:
+    window, every = node.window, zip(node.size, size, node.window.stride, strict=True)
+    match node.op:
+        case "pad":
+            return all(map(operator.ge, node.size, plus(size, window.padding)))
+        case "spread":
+            return all(after == (before - 1) * step + 1 for after, before, step in every)
+        case "shuffle":
+            return node.size == times(size, window.stride)
+        case "resize":
+            factors = node.options.get("factors")
+            is_sized = not factors or node.size == tuple(math.floor(n * f) for n, f in zip(size, factors, strict=True))
+            return is_sized and node.options["mode"] in RESIZE_TAPS
+    return node.op in PLACED or Region.of(size).intersect(window.reads(node.size)) == window.reads(node.size)
 
 
 def _is_well_formed(node: Node, sources: list[Node]) -> bool:
-    function, needed = node.options.get("function"), node.window.reads(node.size)
+    function = node.options.get("function")
     return (
         node.op in OPERATORS
         and "training" not in node.options
@@ -66,7 +87,7 @@ def _is_well_formed(node: Node, sources: list[Node]) -> bool:
         and (node.op != "conv" or node.tensors["weight"].shape[2:] == node.window.kernel)
         and (node.op in _HAVE_WINDOWS or node.window == Window.of((1,) * len(node.size)))
         and (node.op in _CHANGE_CHANNELS or all(source.channels == node.channels for source in sources))
-        and all(Region.of(source.size).intersect(needed) == needed for source in sources)
+        and all(_fits_its_input(node, source.size) for source in sources)
     )
 
 
@@ -75,7 +96,12 @@ def check(graph: Graph) -> None:
     values = sum(node.channels * math.prod(node.size) for node in graph.nodes)
     if len(graph.nodes) > MOST_NODES or values > MOST_VALUES:
         raise ValueError(f"the network is past the limit of {MOST_NODES:,} layers or {MOST_VALUES:,} values a patch")
-    if len(graph.patch) > 3 or graph.nodes[0].inputs or math.prod(graph.nodes[-1].size) > 1:
+    if (
+        len(graph.patch) > 3
+        or graph.nodes[0].op != "input"
+        or graph.nodes[0].inputs
+        or math.prod(graph.nodes[-1].size) > 1
+    ):
         raise ValueError("the graph does not go from one patch to one pixel")
     maps = [torch.zeros(1, graph.channels, *graph.patch, dtype=torch.float32)]
     for node in graph.nodes[1:]:

@@ -1,6 +1,6 @@
 """The layer graph: a table of nodes in running order, from the input to the output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -8,10 +8,16 @@ from patchsweep.geometry import Region, Shape
 
 MOST_VALUES = 1 << 28  # in one patch, and in all of its maps together if a model file is to hold them
 
+# What these operations give at a pixel depends on where the pixel lies in its map. They read their input whole.
+PLACED = ("pad", "spread", "shuffle", "resize", "group_norm")
+
 
 @dataclass(frozen=True)
 class Window:
-    """Output `i` reads the inputs at `offset - padding + i * stride + j * dilation`, for `j` below `kernel`."""
+    """Output `i` reads the inputs at `offset + i * stride + j * dilation`, for `j` below `kernel`.
+
+    A "pad" node has the pixels that it puts in front as its `padding`. "spread" and "shuffle" enlarge by `stride`.
+    """
 
     kernel: Shape
     stride: Shape
@@ -20,7 +26,7 @@ class Window:
     padding: Shape
 
     @classmethod
-    def of(cls, kernel: Sequence[int], **others: Sequence[int]) -> Self:
+    def of(cls, kernel: Any, **others: Any) -> Self:
         ones, zeros = (1,) * len(kernel), (0,) * len(kernel)
         given = {"kernel": kernel, "stride": ones, "dilation": ones, "offset": zeros, "padding": zeros} | others
         return cls(**{name: tuple(map(int, sizes)) for name, sizes in given.items()})
@@ -29,12 +35,12 @@ class Window:
         """The inputs that the first `size` outputs depend on."""
         axes = zip(size, self.stride, self.kernel, self.dilation, strict=True)
         span = [(count - 1) * stride + (kernel - 1) * dilation + 1 for count, stride, kernel, dilation in axes]
-        return Region.of(span, self.offset).relative_to(self.padding)
+        return Region.of(span, self.offset)
 
 
 @dataclass(frozen=True)
 class Node:
-    """One operation. `channels` and `size` are those of its result for a single patch."""
+    """One operation. `channels` and `size` are those of its result for one input of the graph's `patch`."""
 
     op: str
     name: str  # the layer of the user's network that it came from
@@ -44,11 +50,15 @@ class Node:
     window: Window
     options: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Any] = field(default_factory=dict)  # Sources after capture, tensors once bound
+    output_of: tuple[str, ...] = ()  # the paths of the modules that return this result
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Node 0 is the input. The last node is the output, and has size 1 on every axis."""
+    """Node 0 is the input and the last node is the output, which in a patch network has size 1 on every axis.
+
+    The graph of an image-to-image network is for one size of image, which is its `patch`.
+    """
 
     nodes: tuple[Node, ...]
     patch: Shape
@@ -78,6 +88,12 @@ class Graph:
         renumbered = {old: new for new, old in enumerate(sorted(kept))}
         nodes = [self.nodes[old] for old in renumbered]
         return Graph(tuple(replace(n, inputs=tuple(renumbered[old] for old in n.inputs)) for n in nodes), self.patch)
+
+    def followed_by(self, other: "Graph") -> "Graph":
+        """Feed this graph's output to a graph of per-pixel nodes."""
+        shift = len(self.nodes) - 1
+        later = (replace(node, inputs=tuple(source + shift for source in node.inputs)) for node in other.nodes[1:])
+        return Graph((*self.nodes, *later), self.patch)
 
     def map_tensors(self, change: Callable[[Any], Any]) -> "Graph":
         nodes = (replace(n, tensors={key: change(value) for key, value in n.tensors.items()}) for n in self.nodes)

@@ -1,4 +1,4 @@
-"""Activations on vectors. Each takes the value and two per-channel parameters, and passes NaN on."""
+"""Activations on vectors. Each takes the value and two per-channel parameters, and all but "constant" pass NaN on."""
 
 import math
 from collections.abc import Callable
@@ -75,6 +75,10 @@ def _gelu(x: Vector) -> Vector:
 ACTIVATIONS: dict[str, Callable[[Vector, Vector, Vector], Vector]] = {
     "identity": lambda x, _, __: x,
     "clamp": lambda x, low, high: x.at_least(low).at_most(high),
+    "constant": lambda x, value, _: value,
+    "threshold": lambda x, limit, value: ((x > limit) | x.either_is_nan(x)).choose(x, value),
+    "square": lambda x, _, __: x * x,
+    "sqrt": lambda x, _, __: x.sqrt(),
     "leaky": lambda x, slope, _: (x < 0).choose(x * slope, x),
     "elu": lambda x, below, above: (x > 0).choose(x * above, _expm1(x) * below),
     "tanh": lambda x, _, __: _tanh(x),

@@ -44,18 +44,26 @@ Stage = list[Pass]  # passes that together fill one buffer from the one before
 
 @dataclass(frozen=True)
 class Algorithm:
-    """A way to correlate a `tile` of inputs with a `kernel`. An FFT tile is even or 1 on each axis."""
+    """A way to correlate a `tile` of inputs with a `kernel`. The first axis is the batch. FFT sides are even or 1."""
 
     family: Literal["direct", "winograd", "fft"]
     tile: Shape
     kernel: Shape
+    stride: Shape = ()  # only a direct sum can leave outputs out
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stride", self.stride or (1,) * len(self.tile))
 
     def __str__(self) -> str:
-        return self.family if self.family == "direct" else f"{self.family} {show_shape(self.tile)}"
+        return self.family if self.family == "direct" else f"{self.family} {show_shape(self.tile[1:])}"
 
     @functools.cached_property
     def outputs(self) -> Shape:
-        return tuple(size - taps + 1 for size, taps in zip(self.tile, self.kernel, strict=True))
+        return self.outputs_at(self.stride)
+
+    def outputs_at(self, stride: Shape) -> Shape:
+        axes = zip(self.tile, self.kernel, stride, strict=True)
+        return tuple((size - taps) // step + 1 for size, taps, step in axes)
 
     @functools.cached_property
     def products(self) -> int:

@@ -4,12 +4,15 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 
+from patchsweep.geometry import ceil_div
 from patchsweep.kernels.activations import ACTIVATIONS
 from patchsweep.kernels.codelet import codelet
 from patchsweep.kernels.vector import LANES, VECTOR_BYTES, Emitter, Int, Variable, Vector
 
 PARAMETERS = 4  # vectors for each vector of channels: scale, shift and the activation's two
+HOLE = 1 << 56  # added to the offset of a pixel that is padding
 _UNROLLED = 4
 
 
@@ -36,6 +39,28 @@ def _pool(kind: str, values: list[Vector]) -> Vector:
     return has_nan.choose(math.nan, functools.reduce(Vector.at_least, values))
 
 
+COMBINATIONS: dict[str, Callable[[Vector, Vector], Vector]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "maximum": lambda first, second: _pool("max", [first, second]),
+    "minimum": lambda first, second: -_pool("max", [-first, -second]),
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a layer's input: each pixel is `scale` times the "max" or "sum" of `cells` pixels of one map."""
+
+    channels: int
+    pool: str = "max"
+    cells: int = 1
+    scale: float = 1.0
+    fill: float | None = None  # the value of the holes, if it has any
+    combine: str | None = None  # with the part before; otherwise its channels follow that part's
+
+
 @codelet
 def gather(
     emit: Emitter,
@@ -43,49 +68,52 @@ def gather(
     points: Int,
     count: Int,
     tile: Int,
+    pitch: Int,
     window: Int,
     gains: Int,
     energies: Int,
-    probes: Int,
-    probe_count: Int,
-    probe_size: Int,
     *,
-    vectors: int,
-    pool: str,
-    cells: int,
-    guarded: bool,
+    part: Part,
+    guard: str,
 ) -> Vector | None:
-    """Copy the pixels at the offsets in `points` to `tile`, each the "max" or "sum" over the offsets in `window`.
+    """Copy the pixels at the offsets in `points` to `tile`, each pooled over the offsets in `window`.
 
-    If `guarded`, return the tile's energy over that of its weakest probe; a NaN or an infinity in it gives no finite
-    result. A pixel's energy is the sum over its channels of (value * gain)^2. A probe is a list of pixels.
+    `guard` may "start" each pixel's energy or "add" to it: the sum over its channels of (value * gain)^2. Their total
+    is returned, and is not finite if a value is not. A hole has the energy of the real pixel that its offset names.
     """
-    sources = [source + window.entry(cell) for cell in range(cells)]
+    sources = [source + window.entry(cell) for cell in range(part.cells)]
     total = Variable(emit.vector(0.0))
     with emit.loop(count) as point:
-        offset, to = points.entry(point), tile + point * (vectors * VECTOR_BYTES)
-        energy = Variable(emit.vector(0.0))
+        entry, to, kept = points.entry(point), tile + point * pitch, energies + point * VECTOR_BYTES
+        offset, energy = entry & (HOLE - 1), Variable(emit.vector(0.0))
 
         def copy(channel: Int | int) -> None:
-            value = _pool(pool, [(cell + offset + channel).load() for cell in sources])
-            (to + channel).store(value)
-            if guarded:
-                weighted = value * (gains + channel).load()
+            value = _pool(part.pool, [(cell + offset + channel).load() for cell in sources]) * part.scale
+            if guard:
+                gain = (gains + channel).load()
+                weighted = (gain < 0).choose(0.0, value * gain) if part.channels % LANES else value * gain
                 energy.value = weighted.fma(weighted, energy.value)
+            if part.fill is not None:
+                value = (entry < HOLE).choose(value, part.fill)
+            (to + channel).store(COMBINATIONS[part.combine]((to + channel).load(), value) if part.combine else value)
 
-        _for_each_vector(emit, vectors, copy)
-        if guarded:
-            (energies + point * VECTOR_BYTES).store(energy.value)
+        _for_each_vector(emit, ceil_div(part.channels, LANES), copy)
+        if guard:
+            kept.store(kept.load() + energy.value if guard == "add" else energy.value)
             total.value += energy.value
-    if not guarded:
-        return None
-    weakest = Variable(emit.vector(math.inf))
+    return total.value.total() if guard else None
+
+
+@codelet
+def weakest(emit: Emitter, energies: Int, probes: Int, probe_count: Int, probe_size: Int) -> Vector:
+    """The least energy among the probes, each of which is a list of pixels."""
+    least = Variable(emit.vector(math.inf))
     with emit.loop(probe_count) as probe:
         energy = Variable(emit.vector(0.0))
         with emit.loop(probe_size) as member:
             energy.value += (energies + probes.entry(probe * probe_size + member) * VECTOR_BYTES).load()
-        weakest.value = weakest.value.at_most(energy.value.total())
-    return total.value.total() / (weakest.value + 1e-37)
+        least.value = least.value.at_most(energy.value.total())
+    return least.value
 
 
 @codelet
@@ -116,18 +144,3 @@ def scatter(
             offset, pixel = points.entry(point), tile + point * (vectors * VECTOR_BYTES)
             with emit.when(offset > -1):
                 _for_each_vector(emit, vectors, functools.partial(write, store, pixel, target + offset))
-
-
-@codelet
-def transpose(emit: Emitter, source: Int, pitch: Int, width: Int, channels: Int, target: Int, plane: Int) -> None:
-    """Copy a row of at least LANES channels-last pixels to channel-first planes that lie `plane` bytes apart."""
-    half = LANES // 2
-    zips = [[lane // 2 + start + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
-    with emit.loop(channels, LANES) as channel, emit.loop(width, LANES) as step:
-        x = (step < width - LANES).choose(step, width - LANES)  # the last block overlaps the one before
-        block = [(source + (x + row) * pitch + channel * 4).load() for row in range(LANES)]
-        for _ in range(half.bit_length()):
-            block = [block[row].shuffle(lanes, block[row + half]) for row in range(half) for lanes in zips]
-        for row, values in enumerate(block):
-            with emit.when(channel + row < channels):
-                (target + (channel + row) * plane + x * 4).store(values)

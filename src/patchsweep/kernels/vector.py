@@ -57,6 +57,7 @@ class Int(Value):
     __sub__ = _operator("sub")
     __mul__ = _operator("mul")
     __floordiv__ = _operator("sdiv")
+    __and__ = _operator("and_")
     __lt__ = _operator("icmp_signed", "<")
     __gt__ = _operator("icmp_signed", ">")
     equals = _operator("icmp_signed", "==")
@@ -116,6 +117,9 @@ class Vector(Value):
 
     def fma(self, factor: Any, addend: Any) -> "Vector":
         return self._intrinsic("fmuladd", factor, addend)
+
+    def sqrt(self) -> "Vector":
+        return self._intrinsic("sqrt")
 
     def rounded(self) -> "Vector":
         return self._intrinsic("rint")

@@ -1,5 +1,8 @@
 """Convolution weights in the form that the kernels read."""
 
+from collections.abc import Collection
+from typing import Literal
+
 import numpy as np
 import torch
 
@@ -10,6 +13,43 @@ from patchsweep.kernels.product import pack
 from patchsweep.kernels.vector import LANES
 
 WORKING_BYTES = 1 << 21  # the products in flight while weights are transformed
+Form = Algorithm | Literal["direct", "depthwise", "gains"]
+
+
+class PackedWeights:
+    """Weights in each form that has been asked for, so that a change of plan transforms only what is new."""
+
+    def __init__(self) -> None:
+        self._held: dict[tuple[object, ...], tuple[np.ndarray, np.ndarray]] = {}
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    @staticmethod
+    def _key(weight: np.ndarray, form: Form) -> tuple[object, ...]:
+        return weight.ctypes.data, weight.shape, form  # the entry holds the weight, so its address stays its own
+
+    def get(self, weight: np.ndarray, form: Form) -> np.ndarray:
+        key = self._key(weight, form)
+        if key in self._held:
+            packed = self._held.pop(key)[1]
+        elif isinstance(form, Algorithm):
+            packed = pack_transformed(weight, form)
+        else:
+            packed = channel_gains(weight) if form == "gains" else pack_direct(weight, form == "depthwise")
+        self._held[key] = weight, packed
+        return packed
+
+    def trim(self, wanted: Collection[tuple[np.ndarray, Algorithm]], spare_bytes: int) -> int:
+        """Keep what these layers need, and of the rest the latest that fit. Return the bytes of those."""
+        forms = ((weight, form) for weight, way in wanted for form in (way, "direct", "depthwise", "gains"))
+        needed, extra = {self._key(*pair) for pair in forms}, 0  # type: ignore[arg-type]
+        for key, (weight, packed) in reversed([*self._held.items()]):
+            if key not in needed and extra + packed.nbytes + weight.nbytes > spare_bytes:
+                del self._held[key]
+            elif key not in needed:
+                extra += packed.nbytes + weight.nbytes
+        return extra
 
 
 def pack_direct(weight: np.ndarray, by_vector: bool = False) -> np.ndarray:
@@ -40,7 +80,7 @@ def pack_transformed(weight: np.ndarray, algorithm: Algorithm) -> np.ndarray:
 
 
 def channel_gains(weight: np.ndarray) -> np.ndarray:
-    """How strongly each input channel drives the outputs, relative to the strongest, padded to whole vectors."""
+    """How strongly each input channel drives the outputs, relative to the strongest; -1 up to a whole vector."""
     axes = (0, *range(2, weight.ndim))
     gains = np.maximum(weight.max(axes), -weight.min(axes))
-    return np.pad(gains / (gains.max() or 1), (0, -len(gains) % LANES)).astype(np.float32)
+    return np.pad(gains / (gains.max() or 1), (0, -len(gains) % LANES), constant_values=-1).astype(np.float32)

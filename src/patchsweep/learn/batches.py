@@ -5,20 +5,20 @@ its work: a single patch for scattered points, and otherwise a square or a strip
 network keeps its strides across it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from patchsweep.feeds.patches import PixelSampler
-from patchsweep.feeds.windows import Windows, symmetries
+from patchsweep.feeds.windows import Pyramid, Windows, symmetries
 from patchsweep.formats.labelled import LabelledImages
-from patchsweep.geometry import Region, Shape
-from patchsweep.graph.dense import rewrite
+from patchsweep.geometry import Region, Shape, minus, plus
+from patchsweep.graph.dense import for_size, why_unshareable
 from patchsweep.graph.operators import multiply_adds
 from patchsweep.graph.table import Graph
-from patchsweep.preprocess import Normalise
+from patchsweep.preprocess import Preprocess
 
 _SHAPES = ((1, 1), (1, 4), (1, 8), (1, 16), (1, 32), (1, 64), (4, 4), (8, 8), (16, 16), (32, 32), (64, 64))
 _WORTH_OF_NEIGHBOURS = 0.55  # n labels side by side teach about as much as n ** this scattered ones
@@ -30,33 +30,45 @@ _JITTER = 0.1  # of each window's contrast and brightness, in standard deviation
 
 @dataclass(frozen=True)
 class Group:
-    """Windows of one shape: (B, C, *(S + patch - 1)) pixels and (B, *S) classes, -1 where unlabelled."""
+    """Windows of one shape S, and the K labelled pixels in them."""
 
-    pixels: torch.Tensor
-    targets: torch.Tensor
+    pixels: torch.Tensor  # (scales * B, C, *(S + patch - 1))
+    places: torch.Tensor  # (3, K, scales): each label's window and place in it, at each scale
+    targets: torch.Tensor  # (K,)
 
 
 class WindowBatches:
     """An endless, seeded stream of steps. Each is a list of groups, since strips lie both ways."""
 
-    def __init__(self, data: LabelledImages, graph: Graph, preprocess: Normalise, augment: str | bool, seed: int):
-        self._graph, self._preprocess = graph, preprocess
+    def __init__(
+        self,
+        data: LabelledImages,
+        graph: Graph,
+        preprocess: Preprocess,
+        scales: Sequence[Shape],
+        augment: str | bool,
+        seed: int,
+    ):
+        self._graph = graph
         self._rng = np.random.default_rng(seed)
         self._sampler = PixelSampler(data, _BALANCE)
-        self._images = Windows(data.images, np.float32, reflect=True)
+        self._images = Pyramid(data, scales, preprocess)
         self._targets = Windows([target[None] for target in data.targets], np.int64, reflect=False)
         self._axes, self._signs = symmetries(augment, 2)
         self.shares = self._sampler.shares
         anchors = self._anchors(256)
-        self.shape = max(_SHAPES, key=lambda shape: self._worth(anchors, shape) / self._work(shape))
-        self.windows = int(np.clip(_STEP_WORK // self._work(self.shape), *_WINDOWS))
+        shapes = _SHAPES[:1] if why_unshareable(graph) else _SHAPES
+        self.shape = max(shapes, key=lambda shape: self._worth(anchors, shape) / self._work(shape))
+        self.windows = int(np.clip(_STEP_WORK // self._work(self.shape) // len(scales), *_WINDOWS))
 
     def _anchors(self, count: int) -> np.ndarray:
         items = self._rng.integers(len(self._sampler), size=count)
         return self._sampler.draw(items, (int(self._rng.integers(1 << 62)),))[1]
 
     def _work(self, shape: Shape) -> int:
-        return multiply_adds(rewrite(self._graph, [size > 1 for size in shape]), tuple(size - 1 for size in shape))
+        extra = minus(shape, (1, 1))
+        dense = for_size(self._graph, plus(self._graph.patch, extra))
+        return multiply_adds(dense, [plus(node.size, extra) for node in dense.nodes])
 
     def _labels_held(self, anchors: np.ndarray, shape: Shape) -> np.ndarray:
         """(2, B): the labels in a window around each anchor, laid straight and turned."""
@@ -71,10 +83,23 @@ class WindowBatches:
         axes, signs, count = self._axes[symmetry], self._signs[symmetry], len(anchors)
         at = self._rng.integers(shape, size=(count, 2))
         under = Region.of(shape).under_patches(self._graph.patch)
-        pixels = self._preprocess(self._images.cut(anchors, axes, signs, under.shape, at - under.start), axis=1)
+        targets = self._targets.cut(anchors, axes, signs, shape, at)[:, 0]
+        window, *labelled = np.nonzero(targets >= 0)
+        # At a coarser scale the window's pixels fall into fewer, which start at its corner.
+        anchor = np.take_along_axis(anchors[:, 1:], axes, 1)
+        first, pixel = anchor - signs * at, (anchor - signs * at)[window] + signs[window] * np.column_stack(labelled)
+        levels, places = [], []
+        for level, scale in enumerate(self._images.scales):
+            steps = np.array(scale)[axes]
+            corner = first // steps
+            levels.append(
+                self._images.cut(level, anchors, axes, signs, under.shape, abs(anchor // steps - corner) - under.start)
+            )
+            places.append([window + level * count, *abs(pixel // steps[window] - corner[window]).T])
         gain, shift = self._rng.normal(0, _JITTER, (2, count, 1, 1, 1)).astype(np.float32)
-        jittered = torch.from_numpy(pixels * np.exp(gain) + shift).contiguous(memory_format=torch.channels_last)
-        return Group(jittered, torch.from_numpy(self._targets.cut(anchors, axes, signs, shape, at)[:, 0]))
+        jittered = torch.from_numpy(np.stack(levels) * np.exp(gain) + shift).flatten(0, 1)
+        laid_out = jittered.contiguous(memory_format=torch.channels_last)
+        return Group(laid_out, torch.from_numpy(np.stack(places, -1)), torch.from_numpy(targets[targets >= 0]))
 
     def __iter__(self) -> Iterator[list[Group]]:
         while True:

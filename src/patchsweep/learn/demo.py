@@ -81,7 +81,7 @@ def demo(out: files.PathLike = "patchsweep-demo", overwrite: bool = False, obser
     began = time.perf_counter()
     predicted = model.predict(second)
     speed = second.size / (time.perf_counter() - began)
-    score, classes = evaluate(predicted, masks=truth, classes=_NAMES), model.classes
+    score, classes = evaluate(predicted, masks=truth, classes=_NAMES), model.known_classes()
     panels = {
         "Scribbles on one scene": previews.overlay(first[None], classes.indices(scribbles), classes, opacity=1),
         "A second scene": previews.displayed(second[None]),

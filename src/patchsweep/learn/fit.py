@@ -5,15 +5,16 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
 from patchsweep.errors import Error
-from patchsweep.learn.batches import Group, WindowBatches
 from patchsweep.learn.metrics import Score
 from patchsweep.learn.model import Model
 from patchsweep.learn.progress import Status
@@ -21,6 +22,15 @@ from patchsweep.learn.progress import Status
 _LEARNING_RATE, _WEIGHT_DECAY, _WARM_UP_STEPS = 4e-3, 0.05, 20
 _CHECKS = 5
 _SCORE_NOISE = 0.03  # a later model has had more training, so it is kept unless it scores clearly worse
+
+
+@dataclass(frozen=True)
+class Lesson:
+    network: nn.Module  # from a batch to its logits and its targets
+    batches: Iterable[Any]  # endless
+    shares: np.ndarray  # each class's weight in the loss
+    snapshot: Callable[[], Model]  # a model of the weights as they are
+    score: Callable[[Model], Score] | None
 
 
 @dataclass(frozen=True)
@@ -51,15 +61,14 @@ def _first_interrupt() -> Iterator[threading.Event]:
 
 
 class _Trainer:
-    def __init__(self, dense: nn.Module, shares: torch.Tensor) -> None:
-        self._dense, self._shares, self._seen = dense.train(), shares, torch.zeros_like(shares)
-        self._parameters = [p for p in dense.parameters() if p.requires_grad]
+    def __init__(self, network: nn.Module, shares: torch.Tensor) -> None:
+        self._network, self._shares, self._seen = network.train(), shares, torch.zeros_like(shares)
+        self._parameters = [p for p in network.parameters() if p.requires_grad]
         self._optimiser = torch.optim.AdamW(self._parameters, weight_decay=_WEIGHT_DECAY, fused=True)
 
-    def step(self, groups: list[Group], learning_rate: float) -> float:
-        logits = torch.cat([self._dense(group.pixels).movedim(1, -1)[group.targets >= 0] for group in groups])
-        targets = torch.cat([group.targets[group.targets >= 0] for group in groups])
-        # A window brings its anchor's neighbours along, so weights restore each class's intended share.
+    def step(self, batch: Any, learning_rate: float) -> float:
+        logits, targets = self._network(batch)
+        # However the labels were drawn, weights restore each class's intended share.
         self._seen += targets.bincount(minlength=len(self._seen))
         loss = functional.cross_entropy(logits, targets, self._shares / (self._seen + 1))
         self._optimiser.zero_grad()
@@ -72,22 +81,18 @@ class _Trainer:
 
 
 @torch.enable_grad()
-def fit(
-    dense: nn.Module,
-    batches: WindowBatches,
-    snapshot: Callable[[], Model],
-    score: Callable[[Model], Score] | None,
-    steps: int | None,
-    seconds: float,
-    report: Callable[[Status], None],
-) -> Result:
-    """Train for `steps` or, without them, for `seconds`. `snapshot` makes a model of the weights as they are."""
-    trainer = _Trainer(dense, torch.from_numpy(batches.shares).float())
+def fit(lesson: Lesson, steps: int | None, seconds: float, report: Callable[[Status], None]) -> Result:
+    """Train for `steps` or, without them, for `seconds`."""
+    trainer, snapshot, score = (
+        _Trainer(lesson.network, torch.from_numpy(lesson.shares).float()),
+        lesson.snapshot,
+        lesson.score,
+    )
     began, done, checks, best, loss = time.perf_counter(), 0.0, 0, -math.inf, math.nan
     kept_model, kept_score = snapshot(), None
     with _first_interrupt() as interrupted:
-        for step, groups in enumerate(batches, 1):
-            latest = trainer.step(groups, _LEARNING_RATE * min(step / _WARM_UP_STEPS, 1, 1.5 * (1 - done)))
+        for step, batch in enumerate(lesson.batches, 1):
+            latest = trainer.step(batch, _LEARNING_RATE * min(step / _WARM_UP_STEPS, 1, 1.5 * (1 - done)))
             loss = latest if step == 1 else 0.95 * loss + 0.05 * latest
             done = min(step / steps if steps else (time.perf_counter() - began) / seconds, 1)
             stopping = done == 1 or interrupted.is_set()

@@ -1,5 +1,6 @@
 """Set aside whole images, or else blocks, to score a model on labels that it has not seen."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -34,13 +35,21 @@ class Holdout:
             targets[image][region.index] = -1
         return replace(self.data, targets=targets)
 
+    def labelled(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Each image that has held-out labels, and a mask of them."""
+        for number in sorted({image for image, _ in self.parts}):
+            where = np.zeros(self.data.targets[number].shape, bool)
+            for region in (region for image, region in self.parts if image == number):
+                where[region.index] = self.data.targets[number][region.index] >= 0
+            yield number, where
+
     def score(self, model: Model) -> Score:
+        data, classes = self.data, len(self.data.classes)
         counts = [
-            confusion(self.data.targets[image][tile.index], winners, len(model.classes))
-            for image, region in self.parts
-            for tile, winners, _ in model.sweep(self.data.images[image], [region])
+            confusion(data.targets[n][where], model.classify_at(data.images[n], where), classes)
+            for n, where in self.labelled()
         ]
-        return Score(model.classes, np.sum(counts, 0))
+        return Score(data.classes, np.sum(counts, 0))
 
 
 def _choose(

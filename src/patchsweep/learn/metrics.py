@@ -62,9 +62,17 @@ class Score:
 
 
 def evaluate(
-    predictions: Any, scribbles: Any = None, *, masks: Any = None, ignore: Any = None, classes: Names = None
+    predictions: Any,
+    scribbles: Any = None,
+    *,
+    masks: Any = None,
+    ignore: Any = None,
+    classes: Names = None,
+    levels: int | None = None,
 ) -> Score:
     """Score predictions on the labelled pixels, all images pooled. Both are files, folders, arrays or lists.
+
+    With `levels`, both are read as grey levels.
 
     >>> evaluate(np.array([[1, 1, 2, 2]]), scribbles=np.array([[1, 2, 2, 0]])).iou
     {'1': 0.5, '2': 0.5}
@@ -76,7 +84,7 @@ def evaluate(
         if truth is not None:
             opened += [as_image(predicted, f"prediction {number}"), as_image(truth, f"labels {number}")]
             check_same_size(*opened[-2:])
-    coded = in_one_coding([*map(Labels.read, opened)])
+    coded = in_one_coding([Labels.read(each, levels) for each in opened])
     check_palettes(coded)
     found = Classes.find(coded[1::2], unlabelled_codes(masks is None, ignore, coded[0].is_colour), classes)
     pairs = zip(coded[1::2], coded[::2], strict=True)

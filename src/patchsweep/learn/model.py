@@ -1,51 +1,67 @@
-"""A trained pixel classifier, and its file."""
+"""A model: a patch network with its preprocessing and scales and, if it labels pixels, its classes."""
 
 import functools
-import hashlib
-import json
-import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import safetensors.torch
 import torch
 
-from patchsweep.errors import Error, FileError
+from patchsweep.errors import ArgumentError, FileError
 from patchsweep.formats import files
 from patchsweep.formats.classes import Classes
 from patchsweep.formats.images import as_image, is_grey
 from patchsweep.formats.labelled import ValueRange, missing, with_channels
 from patchsweep.geometry import Region, Shape
-from patchsweep.graph import storage
-from patchsweep.graph.table import Graph, Node, Window
-from patchsweep.preprocess import Normalise
+from patchsweep.graph.dense import why_unshareable
+from patchsweep.graph.edits import flattened_at, up_to_layer
+from patchsweep.graph.operators import evaluate
+from patchsweep.graph.table import Graph
+from patchsweep.learn import model_file
+from patchsweep.preprocess import Preprocess, type_peak
 from patchsweep.sweep.plan import Plan
 from patchsweep.sweep.sweeper import Progress, Sweeper
 
-FORMAT_VERSION = 1
-_KEY = "patchsweep"
+_BRIGHTEST_FLOAT = 4.0  # in an image that is taken to run from 0 to 1
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """What `train` returns. Its methods take a path, a (C, y, x) array or a grey (y, x) one.
+    """What `train` and `convert` return. Its methods take a path, a (C, y, x) array or a grey (y, x) one.
 
     NaN and nodata are filled with the training mean, and marked in the output: as `classes.unlabelled` among labels,
     and as NaN among probabilities and features. `training` records the run: its steps and its held-out score.
     """
 
-    graph: Graph = field(repr=False)  # to one score for each class
-    preprocess: Normalise
-    classes: Classes
-    value_range: ValueRange
+    graphs: tuple[Graph, ...] = field(repr=False)  # one for all scales, or one for each
+    preprocess: Preprocess
+    scales: tuple[Shape, ...]
+    head: Graph | None = field(default=None, repr=False)  # from the scales' features to a score for each class
+    classes: Classes | None = None
+    value_range: ValueRange | None = None  # of the training images, if they are known
     training: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def patch(self) -> Shape:
+        return self.graphs[0].patch
+
+    @functools.cached_property
+    def unshared(self) -> str:
+        """The layer that makes the network run patch by patch, and why; empty if patches share their work."""
+        return next(filter(None, map(why_unshareable, self.graphs)), "")
+
+    def known_classes(self) -> Classes:
+        if not self.classes:
+            raise ArgumentError(
+                "the model has features but no classes; convert it with --classes, or train with --net MODEL --freeze"
+            )
+        return self.classes
 
     def predict(self, image: Any, progress: Progress | None = None) -> np.ndarray:
         """Each pixel's class in the training labels' own values, (y, x), or colours, (3, y, x)."""
-        return self.classes.encode(self.classify(self.pixels_of(image), progress=progress)[0])
+        return self.known_classes().encode(self.classify(self.pixels_of(image), progress=progress)[0])
 
     def probabilities(self, image: Any) -> np.ndarray:
         """float32 (classes, y, x), in the order of `classes.values`."""
@@ -53,126 +69,134 @@ class Model:
         assert probabilities is not None
         return probabilities
 
-    def features(self, image: Any) -> np.ndarray:
-        """float32 (F, y, x): the flattened map that the last convolution or dense layer reads."""
+    def features(self, image: Any, where: Any = None, layer: str | None = None) -> np.ndarray:
+        """float32 (F, y, x), or (K, F) for the pixels of a boolean mask. The scales' features follow one another.
+
+        They are the flattened output of `layer`. By default that is the network's output in a model that was
+        converted, frozen or given several scales, and otherwise what its last convolution or dense layer reads.
+        """
         pixels = self.pixels_of(image)
-        features = self._feature_sweeper(pixels)
-        features[:, missing(pixels)] = np.nan
+        if layer not in self._feature_sweepers:
+            self._feature_sweepers.clear()
+            self._feature_sweepers[layer] = self.feature_sweeper(layer)
+        if where is None:
+            features = self._feature_sweepers[layer](pixels)
+            features[:, missing(pixels)] = np.nan
+        else:
+            features = self._feature_sweepers[layer].at(pixels, where)
+            features[missing(pixels)[np.asarray(where)]] = np.nan
         return features
+
+    def feature_graphs(self, layer: str | None = None) -> tuple[Graph, ...]:
+        if layer is not None:
+            return tuple(up_to_layer(graph, layer) for graph in self.graphs)
+        if self.head or not self.classes:
+            return self.graphs
+        last = next(node for node in reversed(self.graphs[0].nodes) if node.op == "conv")
+        return (flattened_at(self.graphs[0], last.inputs[0]),)
+
+    def feature_sweeper(self, layer: str | None = None, **options: Any) -> Sweeper:
+        """A sweeper from `pixels_of` to `features`, with any of its options."""
+        return Sweeper(
+            self.feature_graphs(layer), self.patch, scales=self.scales, preprocess=self.preprocess, **options
+        )
 
     def plan(self, shape: Shape) -> Plan:
         """How a (C, y, x) image will be swept."""
         return self._sweeper.plan(shape)
 
     def pixels_of(self, source: Any) -> np.ndarray:
-        """An image's values, if they are of the kind that the model was trained on."""
-        image = as_image(source, "the image", len(self.graph.patch))
-        pixels = image.measurements()
-        if len(pixels) == 1 < self.graph.channels and is_grey(np.array([self.preprocess.mean, self.preprocess.std]).T):
-            pixels = pixels.repeat(self.graph.channels, 0)  # the training images were grey, saved as RGB
-        pixels = with_channels(pixels, self.graph.channels, image.name, "the model")
-        self.value_range.check(pixels, image.name, "the model's training data")
+        """An image's values, if they are of the kind that the model takes."""
+        image, preprocess = as_image(source, "the image", len(self.patch)), self.preprocess
+        pixels, channels = image.measurements(), len(preprocess.mean[0])
+        if (
+            len(pixels) == 1 < channels
+            and not preprocess.colour
+            and is_grey(np.array([*preprocess.mean, *preprocess.std]).T)
+        ):
+            pixels = pixels.repeat(channels, 0)  # the training images were grey, saved as RGB
+        if pixels.ndim != len(self.patch) + 1:
+            raise FileError(f"{image.name}: has {pixels.ndim - 1} spatial axes, but the model takes {len(self.patch)}")
+        if not preprocess.colour or len(pixels) != 1:
+            pixels = with_channels(pixels, 3 if preprocess.colour else channels, image.name, "the model")
+        if self.value_range:
+            self.value_range.check(pixels, image.name, "the model's training data")
+        elif preprocess.colour and not preprocess.peak:
+            pixels = pixels if image.peak == type_peak(pixels.dtype) else pixels / np.float32(image.peak)
+            if pixels.dtype.itemsize > 2 and not _runs_to_white(pixels):
+                values = f"{pixels.dtype} values up to {ValueRange.of(pixels).peak:g}"
+                raise FileError(
+                    f"{image.name}: has {values}, but the model takes 8 bits, 16 bits or floats from 0 to 1"
+                )
         return pixels
 
     def classify(
         self, pixels: np.ndarray, with_probabilities: bool = False, progress: Progress | None = None
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Class indices, -1 where a pixel is missing, and probabilities if wanted. Scores are reduced tile by tile."""
-        indices = np.empty(pixels.shape[1:], np.min_scalar_type(-len(self.classes)))
-        probabilities = np.empty((len(self.classes), *indices.shape), np.float32) if with_probabilities else None
+        classes = self.known_classes()
+        indices = np.empty(pixels.shape[1:], np.min_scalar_type(-len(classes)))
+        probabilities = np.empty((len(classes), *indices.shape), np.float32) if with_probabilities else None
         done = 0
-        for region, winners, scores in self.sweep(pixels):
-            indices[region.index] = winners
+        for region, scores in self._scores(pixels):
+            unknown = missing(pixels[region.index]) | np.isnan(scores).any(0)
+            indices[region.index] = np.where(unknown, -1, scores.argmax(0))
             if probabilities is not None:
                 scores = np.exp(scores - scores.max(0))
-                probabilities[region.index] = np.where(winners < 0, np.nan, scores / scores.sum(0))
+                probabilities[region.index] = np.where(unknown, np.nan, scores / scores.sum(0))
             done += region.size
             if progress:
                 progress(done, indices.size)
         return indices, probabilities
 
-    def sweep(
-        self, pixels: np.ndarray, regions: Iterable[Region] | None = None
-    ) -> Iterator[tuple[Region, np.ndarray, np.ndarray]]:
-        """Yield each tile's region, class indices and scores."""
-        for region, scores in self._sweeper.tiles(pixels, regions):
-            unknown = missing(pixels[region.index]) | np.isnan(scores).any(0)
-            yield region, np.where(unknown, -1, scores.argmax(0)), scores
+    def classify_at(self, pixels: np.ndarray, where: np.ndarray) -> np.ndarray:
+        """The class indices of a mask's pixels."""
+        scores = self._sweeper.at(pixels, where)
+        if self.head and len(self.scales) > 1:
+            scores = evaluate(self.head, torch.from_numpy(scores)[..., None, None]).flatten(1).numpy()
+        return scores.argmax(1)
 
-    def _sweeper_of(self, graph: Graph) -> Sweeper:
-        return Sweeper(graph, graph.patch, preprocess=self.preprocess)
+    def _scores(self, pixels: np.ndarray) -> Iterator[tuple[Region, np.ndarray]]:
+        for region, values in self._sweeper.tiles(pixels):
+            yield region, self._head_sweeper(values) if self._head_sweeper else values
 
     @functools.cached_property
     def _sweeper(self) -> Sweeper:
-        return self._sweeper_of(self.graph)
+        """With one scale, the head runs on each tile of the kernels before it leaves the cache."""
+        graphs = [self.graphs[0].followed_by(self.head)] if self.head and len(self.scales) == 1 else self.graphs
+        return Sweeper(graphs, self.patch, scales=self.scales, preprocess=self.preprocess)
 
     @functools.cached_property
-    def _feature_sweeper(self) -> Callable[[np.ndarray], np.ndarray]:
-        last = next(node for node in reversed(self.graph.nodes) if node.op == "conv")
-        graph = self.graph.ending_at(last.inputs[0])
-        read, point = graph.nodes[-1], (1,) * len(graph.patch)
-        if read.size != point:
-            channels = read.channels * math.prod(read.size)
-            flat = Node("unfold", read.name, (len(graph.nodes) - 1,), channels, point, Window.of(read.size))
-            graph = Graph((*graph.nodes, flat), graph.patch)
-        return self._sweeper_of(graph)
+    def _head_sweeper(self) -> Sweeper | None:
+        return Sweeper(self.head, self.head.patch) if self.head and len(self.scales) > 1 else None
 
-    def _contents(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-        rows, tensors = storage.to_data(self.graph)
-        parts = {name: asdict(getattr(self, name)) for name in ("preprocess", "classes", "value_range")}
-        return {"format_version": FORMAT_VERSION, "graph": rows, **parts}, tensors
+    @functools.cached_property
+    def _feature_sweepers(self) -> dict[str | None, Sweeper]:
+        return {}
+
+    def parts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in model_file.PARTS}
 
     @functools.cached_property
     def checksum(self) -> str:
         """Of everything that predictions depend on."""
-        return _checksum(*self._contents())
+        return model_file.checksum(*model_file.describe(self.parts()))
 
     def save(self, path: files.PathLike, overwrite: bool = True) -> None:
         """Write one safetensors file, whole or not at all."""
-        path = Path(path)
-        files.refuse_to_replace(path, overwrite)
-        description, tensors = self._contents()
-        metadata = json.dumps(description | {"checksum": self.checksum, "training": self.training})
-        with files.writing(path) as (partial,):
-            partial.write_bytes(safetensors.torch.save(tensors, {_KEY: metadata}))
+        files.refuse_to_replace(Path(path), overwrite)
+        model_file.write(Path(path), self.parts(), self.training)
 
     @classmethod
     def load(cls, path: files.PathLike) -> Self:
         """Read a model file. It runs no code from the file and downloads nothing."""
-        path = Path(path)
-        with files.reading(path, "a patchsweep model"), safetensors.safe_open(path, "pt") as file:
-            if _KEY not in (file.metadata() or {}):
-                raise FileError(f"{path}: is a safetensors file, but not a patchsweep model")
-            description = json.loads(file.metadata()[_KEY])
-            if (version := description["format_version"]) != FORMAT_VERSION:
-                raise FileError(f"{path}: has format version {version!r}, which needs a newer patchsweep")
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            training, checksum = dict(description.pop("training")), description.pop("checksum")
-            if checksum != _checksum(description, tensors):
-                raise ValueError("its checksum does not match")
-            try:
-                return cls._from_description(description, tensors, training)
-            except Error as error:
-                raise ValueError(str(error)) from None
-
-    @classmethod
-    def _from_description(cls, description: Any, tensors: dict[str, torch.Tensor], training: dict[str, Any]) -> Self:
-        graph = storage.from_data(description["graph"], tensors)
-        fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in description["classes"].items()}
-        classes = Classes(**fields)
-        preprocess = Normalise(**description["preprocess"])
-        if not graph.features == len(classes) == len(classes.names) or graph.channels != len(preprocess.mean):
-            raise ValueError("its network, classes and preprocessing do not fit each other")
-        classes.encode(np.arange(-1, len(classes)))
-        classes.palette_colours()
-        value_range = ValueRange(
-            np.dtype(description["value_range"]["dtype"]).name, float(description["value_range"]["peak"])
-        )
-        return cls(graph, preprocess, classes, value_range, training)
+        return cls(**model_file.read(Path(path)))
 
 
-def _checksum(description: dict[str, Any], tensors: dict[str, torch.Tensor]) -> str:
-    digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
-    for name in sorted(tensors):
-        digest.update(tensors[name].numpy().data)
-    return digest.hexdigest()
+def _runs_to_white(pixels: np.ndarray) -> bool:
+    """Wide integers are never pictures that fill their type, and floats may well hold 8-bit values."""
+    return pixels.dtype.kind == "f" and ValueRange.of(pixels).peak <= _BRIGHTEST_FLOAT
+
+
+def as_model(model: Model | files.PathLike) -> Model:
+    return model if isinstance(model, Model) else Model.load(model)

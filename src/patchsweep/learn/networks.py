@@ -1,6 +1,5 @@
 """The built-in patch network, and the user's own made ready for training."""
 
-import copy
 import importlib
 import inspect
 import runpy
@@ -9,16 +8,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from patchsweep.errors import ArgumentError, LayerError
 from patchsweep.geometry import Shape, per_axis
 from patchsweep.graph import storage
-from patchsweep.graph.capture import capture
-from patchsweep.graph.dense import rewrite
-from patchsweep.graph.sources import snapshot
+from patchsweep.graph.capture import capture, first_convolution
+from patchsweep.graph.dense import run_dense
+from patchsweep.graph.sources import frozen, snapshot
 from patchsweep.graph.table import Graph
+from patchsweep.learn.batches import Group
+
+_FEATURES, _HIDDEN = 32, 64  # of each scale, and in the head that joins them
 
 
 def _block(inputs: int, outputs: int, kernel: int = 3) -> list[nn.Module]:
@@ -51,6 +54,11 @@ class BuiltIn(nn.Module):
         return self.head(torch.cat(middles, 1))
 
 
+def names_a_file(text: str) -> bool:
+    """As against "module:function". The second letter may be a drive's colon."""
+    return ":" not in text[2:] or Path(text).exists()
+
+
 def _import_function(spec: str) -> Callable[..., Any]:
     module, _, name = spec.rpartition(":")
     if not module or not name:
@@ -81,22 +89,8 @@ def _call_factory(factory: Callable[..., Any], channels: int, classes: int) -> A
         ) from None
 
 
-class _Classifier(nn.Module):
-    """Makes any patch network give one logit for each class."""
-
-    def __init__(self, net: nn.Module, graph: Graph, classes: int) -> None:
-        super().__init__()
-        self.net = net
-        self.head = nn.Identity() if graph.features == classes else nn.Linear(graph.features, classes)
-        self.gives_probabilities = graph.nodes[-1].options.get("function") == "softmax"
-
-    def forward(self, patches: Tensor) -> Tensor:
-        output = self.net(patches).reshape(len(patches), -1)
-        return self.head((output + 1e-30).log() if self.gives_probabilities else output)
-
-
-def make_network(net: Any, patch: Any, channels: int, classes: int) -> tuple[nn.Module, Graph]:
-    """A network of our own to train, and its graph. One that a model file can't hold is refused here."""
+def resolve_network(net: Any, patch: Any, channels: int, outputs: int) -> tuple[nn.Module, Shape]:
+    """A private copy of the network that a module, a function or "module:function" stands for, and its patch."""
     if net is None:
         if patch not in (None, BuiltIn.patch):
             raise ArgumentError(f"patch={patch!r} needs a net of your own; the built-in one has {BuiltIn.patch}")
@@ -104,7 +98,7 @@ def make_network(net: Any, patch: Any, channels: int, classes: int) -> tuple[nn.
     elif isinstance(net, str):
         net = _import_function(net)
     if callable(net) and not isinstance(net, nn.Module):
-        net = _call_factory(net, channels, classes)
+        net = _call_factory(net, channels, outputs)
     if isinstance(net, tuple) and len(net) in (2, 3):
         net, patch = net[0], net[-1] if patch is None else patch
     if not isinstance(net, nn.Module):
@@ -112,17 +106,75 @@ def make_network(net: Any, patch: Any, channels: int, classes: int) -> tuple[nn.
     patch = getattr(net, "patch", None) if patch is None else patch
     if patch is None:
         raise ArgumentError("net needs its patch size: give --patch, or return (module, patch)")
-    size: Shape = per_axis("patch", patch, 2)
-    net = copy.deepcopy(net).to("cpu", torch.float32)
-    graph = capture(net, channels, size)
-    rewrite(graph)
-    if graph.features != classes or graph.nodes[-1].options.get("function") == "softmax":
-        net = _Classifier(net, graph, classes)
-        graph = capture(net, channels, size)
-    if not any(p.requires_grad for p in net.parameters()) or all(node.op != "conv" for node in graph.nodes):
-        raise LayerError("net has no convolution or dense layer to train")
+    first = first_convolution(net)
+    return frozen(net), per_axis(
+        "patch", patch, np.size(patch) if np.ndim(patch) else len(first.kernel_size) if first else 2
+    )
+
+
+def storable(graph: Graph, net: nn.Module) -> Graph:
+    """The graph with copies of the network's tensors. One that a model file can't hold is refused."""
+    stored = snapshot(graph, net)
     try:
-        storage.check(snapshot(graph, net))
+        storage.check(stored)
     except ValueError as error:
         raise LayerError(str(error)) from None
-    return net, graph
+    return stored
+
+
+class Head(nn.Module):
+    """Layers on rows of features, which the model file holds as a graph on one pixel."""
+
+    def __init__(self, features: int, *layers: nn.Module) -> None:
+        super().__init__()
+        self.head = nn.Sequential(nn.Flatten(), *layers)
+        self._graph = capture(self, features, (1, 1))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.head(rows)
+
+    def snapshot(self) -> Graph:
+        return snapshot(self._graph, self)
+
+
+class _Classifier(nn.Module):
+    """Makes any patch network give so many logits."""
+
+    def __init__(self, net: nn.Module, graph: Graph, outputs: int) -> None:
+        super().__init__()
+        self.net = net
+        self.head = nn.Identity() if graph.features == outputs else nn.Linear(graph.features, outputs)
+        self.gives_probabilities = graph.nodes[-1].options.get("function") == "softmax"
+
+    def forward(self, patches: Tensor) -> Tensor:
+        output = self.net(patches).reshape(len(patches), -1)
+        return self.head((output + 1e-30).log() if self.gives_probabilities else output)
+
+
+class PixelNetwork(nn.Module):
+    """A patch network to train on windows. With several scales, it runs on each and a head joins them."""
+
+    def __init__(self, net: Any, patch: Any, channels: int, classes: int, scales: int) -> None:
+        super().__init__()
+        self.net, size = resolve_network(net, patch, channels, classes if scales == 1 else max(classes, _FEATURES))
+        graph = capture(self.net, channels, per_axis("patch", size, 2))
+        outputs = classes if scales == 1 else graph.features
+        if graph.features != outputs or graph.nodes[-1].options.get("function") == "softmax":
+            self.net = _Classifier(self.net, graph, outputs)
+            graph = capture(self.net, channels, size)
+        if not any(p.requires_grad for p in self.net.parameters()) or all(node.op != "conv" for node in graph.nodes):
+            raise LayerError("net has no convolution or dense layer to train")
+        self._graph, self.initial = graph, storable(graph, self.net)
+        joined = outputs * scales
+        self.head = (
+            Head(joined, nn.Linear(joined, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, classes)) if scales > 1 else None
+        )
+
+    def forward(self, groups: list[Group]) -> tuple[Tensor, Tensor]:
+        """The scales of a window share a batch, so that batch norm learns the statistics that it will use."""
+        maps = (run_dense(self._graph, self.net, group.pixels).movedim(1, -1)[tuple(group.places)] for group in groups)
+        rows = torch.cat([*maps]).flatten(1)
+        return self.head(rows) if self.head else rows, torch.cat([group.targets for group in groups])
+
+    def snapshot(self) -> tuple[Graph, Graph | None]:
+        return snapshot(self._graph, self.net), self.head.snapshot() if self.head else None

@@ -1,11 +1,9 @@
 """Label image files and write the results."""
 
 import csv
-import functools
 import io
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -15,24 +13,10 @@ from patchsweep.formats import files, writers
 from patchsweep.formats.classes import Classes
 from patchsweep.formats.images import open_image
 from patchsweep.formats.labels import Labels
-from patchsweep.learn.model import Model
+from patchsweep.learn.model import Model, as_model
 from patchsweep.learn.previews import overlay
-
-
-@dataclass
-class Report:
-    """What became of each image. A bad one does not stop the others."""
-
-    written: list[Path] = field(default_factory=list)  # label files
-    already_there: list[Path] = field(default_factory=list)
-    failures: list[FileError] = field(default_factory=list)
-    pixels: int = 0  # in the images that were swept
-
-
-class PredictionsFailed(FileError):
-    """Some images could not be labelled. The message is the first failure's, and `report` has them all."""
-
-    report: Report
+from patchsweep.learn.runs import Report, for_each
+from patchsweep.sweep.sweeper import Progress
 
 
 def _outputs(labels: Path, probabilities: bool) -> dict[str, Path]:
@@ -41,7 +25,7 @@ def _outputs(labels: Path, probabilities: bool) -> dict[str, Path]:
 
 
 def _label_paths(model: Model, images: Path, out: Path) -> dict[Path, Path]:
-    sources, dtype = files.list_images(images), np.dtype(model.classes.dtype)
+    sources, dtype = files.list_images(images), np.dtype(model.known_classes().dtype)
     targets = [out]
     if images.is_dir() or out.is_dir():
         targets = [out / (files.stem(source) + writers.output_suffix(source, dtype)) for source in sources]
@@ -52,15 +36,13 @@ def _label_paths(model: Model, images: Path, out: Path) -> dict[Path, Path]:
     return dict(zip(sources, targets, strict=True))
 
 
-def _label_one(
-    model: Model, source: Path, paths: dict[str, Path], overwrite: bool, progress: Callable[[int, int], None]
-) -> int:
+def _label_one(model: Model, source: Path, paths: dict[str, Path], overwrite: bool, progress: Progress) -> int | None:
     """Write those of an image's outputs that are not there yet, and return how many pixels that took."""
     note = f"model {model.checksum} image {files.digest(source)}"
     paths = {kind: path for kind, path in paths.items() if overwrite or writers.read_note(path) != note}
     if not paths:
-        return 0
-    pixels = model.pixels_of(source)
+        return None
+    pixels, classes = model.pixels_of(source), model.known_classes()
     for kind, path in paths.items():
         is_orphan = kind == "preview" and writers.read_note(path) is not None  # of labels that are gone
         files.refuse_to_replace(path, overwrite or is_orphan)
@@ -68,9 +50,9 @@ def _label_one(
     with files.writing(*paths.values()) as partials:
         for kind, partial in zip(paths, partials, strict=True):
             if kind == "labels":
-                writers.write_picture(partial, model.classes.encode(indices), note, model.classes.palette_colours())
+                writers.write_picture(partial, classes.encode(indices), note, classes.palette_colours())
             elif kind == "preview":
-                writers.write_picture(partial, overlay(pixels, indices, model.classes), note, fast=True)
+                writers.write_picture(partial, overlay(pixels, indices, classes), note, fast=True)
             elif probabilities is not None:
                 writers.write_picture(partial, probabilities, note, fast=True)
     return indices.size
@@ -116,30 +98,15 @@ def predict(
     """
     if not isinstance(images, str | os.PathLike):
         raise ArgumentError("images must be a path; use Model.predict for arrays")
-    model, images, out = model if isinstance(model, Model) else Model.load(model), Path(images), Path(out)
-    targets, report = _label_paths(model, images, out), Report()
+    model, images, out = as_model(model), Path(images), Path(out)
+    targets = _label_paths(model, images, out)
     files.refuse_to_replace(next(iter(targets.values())), overwrite=True)
 
-    def advance(finished: int, done: int, total: int) -> None:
-        if progress:
-            progress((finished + done / total) / len(targets))
+    def label(source: Path, target: Path, advance: Progress) -> int | None:
+        return _label_one(model, source, _outputs(target, probabilities), overwrite, advance)
 
-    for number, (source, target) in enumerate(targets.items()):
-        try:
-            pixels = _label_one(
-                model, source, _outputs(target, probabilities), overwrite, functools.partial(advance, number)
-            )
-        except FileError as error:
-            report.failures.append(error)
-        else:
-            (report.written if pixels else report.already_there).append(target)
-            report.pixels += pixels
-        advance(number, 1, 1)
-    if report.failures:
-        failure = PredictionsFailed(str(report.failures[0]))
-        failure.report = report
-        raise failure
+    report = for_each(targets, label, progress)
     if areas:
         table = out / "areas.csv" if images.is_dir() else targets[images].with_suffix(".areas.csv")
-        _write_areas(table, targets, model.classes, overwrite)
+        _write_areas(table, targets, model.known_classes(), overwrite)
     return report

@@ -11,7 +11,7 @@ from patchsweep.formats.classes import Classes
 from patchsweep.formats.labels import unpack_colours
 from patchsweep.geometry import ceil_div
 
-_LONGEST_SIDE = 2048
+LONGEST_SIDE = 2048
 # Okabe and Ito's colours, which stay apart for colour-blind eyes.
 _COLOURS = (0xE69F00, 0x56B4E9, 0x009E73, 0xCC79A7, 0xF0E442, 0x0072B2, 0xD55E00)
 _MARGIN, _TEXT = 12, 20
@@ -40,7 +40,7 @@ def displayed(pixels: np.ndarray) -> np.ndarray:
 
 def overlay(pixels: np.ndarray, indices: np.ndarray, classes: Classes, opacity: float = 0.45) -> np.ndarray:
     """(3, y, x) uint8, thinned to at most 2048 pixels a side. Where the index is -1 the image shows unchanged."""
-    step = ceil_div(max(indices.shape), _LONGEST_SIDE)
+    step = ceil_div(max(indices.shape), LONGEST_SIDE)
     image, indices = displayed(pixels[:, ::step, ::step]), indices[::step, ::step]
     colours = class_colours(classes).take(indices, axis=1).astype(np.uint16)
     weight = (indices >= 0) * np.uint16(opacity * 256)

@@ -24,8 +24,14 @@ class Observer:
     def start(self, classes: Classes, counts: np.ndarray, images: int) -> None:
         """Before the first step, with the labelled pixels of each class."""
 
+    def unshared(self, reason: str) -> None:
+        """Before the work starts, if a layer makes the network run patch by patch."""
+
+    def features(self, done: float) -> None:
+        """While a frozen network's features are computed, with 0 to 1."""
+
     def update(self, status: Status) -> None:
         """After each step."""
 
     def skip(self) -> None:
-        """In place of both, if `out` already holds this very run."""
+        """In place of all these, if `out` already holds this very run."""

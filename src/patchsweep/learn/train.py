@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,17 +14,20 @@ import torch
 from patchsweep.errors import ArgumentError, Error, FileError, whole_number
 from patchsweep.formats import files
 from patchsweep.formats.classes import Names
+from patchsweep.formats.images import Image
 from patchsweep.formats.labelled import LabelledImages, ValueRange, missing, pick_labels
-from patchsweep.graph import storage
-from patchsweep.graph.dense import DenseNetwork
-from patchsweep.graph.sources import snapshot
+from patchsweep.geometry import per_axis
+from patchsweep.graph.capture import capture
+from patchsweep.graph.edits import up_to_layer
+from patchsweep.learn import frozen
 from patchsweep.learn.batches import WindowBatches
-from patchsweep.learn.fit import fit
-from patchsweep.learn.holdout import hold_out
-from patchsweep.learn.model import Model
-from patchsweep.learn.networks import make_network
+from patchsweep.learn.fit import Lesson, fit
+from patchsweep.learn.holdout import Holdout, hold_out
+from patchsweep.learn.model import Model, as_model
+from patchsweep.learn.networks import PixelNetwork, names_a_file, resolve_network, storable
 from patchsweep.learn.progress import Observer
-from patchsweep.preprocess import Normalise
+from patchsweep.learn.statistics import make_preprocess
+from patchsweep.preprocess import Preprocess, scale_factors
 
 DEFAULT_SECONDS = 60.0
 
@@ -34,11 +39,19 @@ def train(
     masks: Any = None,
     ignore: Any = None,
     classes: Names = None,
+    levels: int | None = None,
     steps: int | None = None,
     seconds: float | None = None,
     seed: int = 0,
     net: Any = None,
     patch: Any = None,
+    freeze: bool = False,
+    layer: str | None = None,
+    scales: Any = None,
+    colour: str | None = None,
+    recipe: str | Sequence[int] | None = None,
+    mean: Any = None,
+    std: Any = None,
     backbone: str | None = None,
     augment: str | bool = "all",
     holdout: float = 0.1,
@@ -52,9 +65,15 @@ def train(
         images: a file, a folder, a (C, y, x) or (y, x) array, or a list of files or arrays. Files pair by stem.
         scribbles: their labels, where 0 is unlabelled. Or `masks`, where every value but `ignore` is a class.
         classes: names in the order of their values, or a mapping from value to name.
+        levels: read the labels as grey levels, where the class is round(levels * value / white).
         steps: the budget, with which `seed` repeats a run. Or `seconds`, by default 60.
         net: a module, a function of (channels, classes) that makes one, or "module:function". It is copied.
         patch: `net`'s patch size, unless the function returns (module, patch).
+        freeze: keep `net`, which may then be a model or its file, and fit a class-weighted MLP to its features, by
+            default for 2,000 steps. `layer` names the layer that gives them.
+        scales: the network runs on the image box-averaged by each, and a head joins the results.
+        colour, recipe: as in `Preprocess`.
+        mean, std: numbers, or a Torch7 file, or a list with one of those for each scale. By default the images' own.
         backbone: "none", the built-in network trained from scratch, is the only one.
         augment: "all" flips and transposes, "mirror" flips left and right only, and "none" does neither.
         holdout: the share of the labels that is kept for the score, `model.training["score"]`.
@@ -67,10 +86,13 @@ def train(
     [1, 2]
     """
     _check_options(steps, seconds, seed, backbone, holdout)
+    steps = frozen.DEFAULT_STEPS if freeze and steps is None and seconds is None else steps
     observer, seconds = observer or Observer(), seconds or DEFAULT_SECONDS
     if out is not None:
         files.refuse_to_replace(Path(out), overwrite=True)
-    data = _without_missing_pixels(LabelledImages.load(images, scribbles, masks, ignore, classes))
+    given = {"patch": patch, "colour": colour, "recipe": recipe, "mean": mean, "std": std}
+    earlier = _earlier_model(net, freeze, layer, given)
+    data = _without_missing_pixels(LabelledImages.load(images, scribbles, masks, ignore, classes, levels=levels))
     counts = data.class_counts()
     if np.count_nonzero(counts) < 2:
         labels = pick_labels(scribbles, masks)
@@ -79,25 +101,37 @@ def train(
         raise FileError(f"{source}: only one class has labelled pixels, but two or more are needed{hint}")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network, graph = make_network(net, patch, len(data.images[0]), len(data.classes))
-        initial = snapshot(graph, network)
-        run = _fingerprint(data, storage.to_data(initial), (steps or seconds, steps is None, seed, augment, holdout))
-        if out is not None and not overwrite and (earlier := _earlier_run(Path(out), run)):
+        network = None
+        if earlier:
+            trunk, data = _trunk_of(
+                earlier, layer, scales, data, str(images) if isinstance(images, str | Path) else "the images"
+            )
+        else:
+            factors, channels = scale_factors(1 if scales is None else scales, 2), len(data.images[0])
+            plain = Preprocess(colour=colour, recipe=recipe).with_peak(data.peak)
+            preprocess = make_preprocess(plain, mean, std, data.images, factors, channels)
+            channels = preprocess.channels_from(channels)
+            if freeze:
+                module, size = resolve_network(net, patch, channels, len(data.classes))
+                graph = storable(capture(module, channels, per_axis("patch", size, 2)), module)
+            else:
+                network = PixelNetwork(net, patch, channels, len(data.classes), len(factors))
+                graph = network.initial
+            value_range = max(map(ValueRange.of, data.images), key=lambda each: each.peak)
+            trunk = Model(
+                (graph if layer is None else up_to_layer(graph, layer),), preprocess, factors, value_range=value_range
+            )
+        run = _fingerprint(data, trunk, (steps or seconds, steps is None, seed, augment, holdout, freeze))
+        if out is not None and not overwrite and (finished := _earlier_run(Path(out), run)):
             observer.skip()
-            return earlier
+            return finished
         held = hold_out(data, holdout, seed)
-        preprocess = Normalise.fit(data.images, fill=True)
-        value_range = max(map(ValueRange.of, data.images), key=lambda each: each.peak)
-        batches = WindowBatches(held.training_data(), initial, preprocess, augment, seed)
+        lesson = _lesson(network, trunk, held, augment, seed) if network else None
         observer.start(data.classes, counts, len(data.images))
+        if trunk.unshared:
+            observer.unshared(trunk.unshared)
         result = fit(
-            DenseNetwork(network.to(memory_format=torch.channels_last), graph.patch),  # type: ignore[call-overload]
-            batches,
-            lambda: Model(snapshot(graph, network), preprocess, data.classes, value_range),
-            held.score if held.parts else None,
-            steps,
-            seconds,
-            observer.update,
+            lesson or frozen.frozen_lesson(trunk, held, seed, observer.features), steps, seconds, observer.update
         )
     record = {
         "steps": result.steps,
@@ -133,9 +167,49 @@ def _without_missing_pixels(data: LabelledImages) -> LabelledImages:
     return replace(data, targets=known)
 
 
-def _fingerprint(data: LabelledImages, network: tuple[Any, dict[str, torch.Tensor]], options: Any) -> str:
-    arrays = [*data.images, *data.targets, *(tensor.numpy() for tensor in network[1].values())]
-    digest = hashlib.sha256(repr((data.classes, network[0], options, [array.shape for array in arrays])).encode())
+def _earlier_model(net: Any, freeze: bool, layer: str | None, given: dict[str, Any]) -> Model | None:
+    """The model that `net` names, if it names one."""
+    if layer is not None and not freeze:
+        raise ArgumentError("layer picks the features of a frozen network, so it needs --freeze")
+    if freeze and net is None:
+        raise ArgumentError("freeze needs a trained network: give --net MODEL")
+    if not isinstance(net, Model | os.PathLike) and not (isinstance(net, str) and names_a_file(net)):
+        return None
+    if not freeze:
+        raise ArgumentError("net is a model, whose features are used as they are; add --freeze")
+    if extra := [name for name, value in given.items() if value is not None]:
+        raise ArgumentError(f"{extra[0]} can't be changed: the model in net brings its own")
+    return as_model(net)
+
+
+def _trunk_of(
+    model: Model, layer: str | None, scales: Any, data: LabelledImages, name: str
+) -> tuple[Model, LabelledImages]:
+    """The model up to its features, and the images as it takes them."""
+    factors = model.scales if scales is None else scale_factors(scales, len(model.patch))
+    if factors != model.scales and max(map(len, (model.graphs, model.preprocess.mean, model.preprocess.std))) > 1:
+        raise ArgumentError("scales can't be changed: the model in net has weights or statistics for each of its own")
+    bits = int(data.peak).bit_length()
+    images = [model.pixels_of(Image(pixels, name, bits=bits)) for pixels in data.images]
+    return Model(model.feature_graphs(layer), model.preprocess, factors, value_range=model.value_range), replace(
+        data, images=images
+    )
+
+
+def _lesson(network: PixelNetwork, trunk: Model, held: Holdout, augment: str | bool, seed: int) -> Lesson:
+    batches = WindowBatches(held.training_data(), network.initial, trunk.preprocess, trunk.scales, augment, seed)
+    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def snapshot() -> Model:
+        graph, head = network.snapshot()
+        return replace(trunk, graphs=(graph,), head=head, classes=held.data.classes)
+
+    return Lesson(network, batches, batches.shares, snapshot, held.score if held.parts else None)
+
+
+def _fingerprint(data: LabelledImages, initial: Model, options: Any) -> str:
+    arrays = [*data.images, *data.targets]
+    digest = hashlib.sha256(repr((data.classes, initial.checksum, options, [array.shape for array in arrays])).encode())
     for array in arrays:
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()

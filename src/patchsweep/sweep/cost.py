@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from patchsweep.geometry import Shape, ceil_div, round_up
+from patchsweep.graph.table import Node
 from patchsweep.kernels.algorithms import Algorithm
-from patchsweep.kernels.layer import FusedLayer, Method, even_block, scratch_size, tile_counts, vectors
+from patchsweep.kernels.fused import FusedLayer, Method, even_block, scratch_size, tile_counts, vectors
 from patchsweep.kernels.product import ROWS
 from patchsweep.kernels.vector import VECTOR_BYTES
 
@@ -19,6 +20,8 @@ _FFT_TILES = (8, 10, 12, 14, 16, 20, 24, 32)
 _MOST_TILE_POINTS = 4096
 _L2, _L3 = 900 << 10, 32 << 20
 _LAUNCH = 150_000  # waking the threads and waiting for them
+PATCH_CUTTING = 40_000
+STREAMING = 0.25  # cycles for each byte of weights that come from memory to serve only a few pixels
 
 # Rounding error as a share of the largest value is about _ERROR * noise * sqrt(channels). A tile that is `contrast`
 # times stronger than its weakest window gives that window `contrast` times the error, which must stay in _BUDGET.
@@ -31,6 +34,7 @@ _DEPTH_BUDGET = 1.1e-4  # errors also grow from layer to layer, so a layer may a
 class Option:
     method: Method
     cycles: float  # summed over the threads, idle time included
+    tile_cycles: float  # the share of each of the kernel's tiles
     weight_bytes: int
     scratch_bytes: int
 
@@ -38,13 +42,19 @@ class Option:
 _algorithm = functools.cache(Algorithm)
 
 
-def _direct_algorithm(layer: FusedLayer, size: Shape) -> Algorithm:
-    """Tiles of about 128 outputs in long rows, fewer for wide layers, that divide the map evenly."""
+def _direct_algorithm(layer: FusedLayer, size: Shape, threads: int) -> Algorithm:
+    """Tiles of about 128 outputs in long rows, fewer for wide layers, that divide the maps evenly."""
     wide = max(layer.channels, *(finish.channels for finish in layer.finishes)) > 256
-    most = {1: (128,), 2: (4, 32), 3: (2, 4, 16)}[len(size)]
-    lattice = map(ceil_div, size, layer.dilation)
+    most = {1: (128,), 2: (4, 32), 3: (2, 4, 16)}[len(size) - 1]
+    lattice = map(ceil_div, size[1:], layer.dilation[1:])
     outputs = [ceil_div(n, ceil_div(n, min(m, 16) if wide else m)) for n, m in zip(lattice, most, strict=True)]
-    return _algorithm("direct", tuple(m + k - 1 for m, k in zip(outputs, layer.kernel, strict=True)), layer.kernel)
+    # Small maps fill a tile with several of the batch, unless their windows outgrow the cache.
+    room = min(
+        (64 if wide else 128) // math.prod(outputs), max(_L2 // (8 * layer.channels * math.prod(layer.kernel)), ROWS)
+    )
+    outputs.insert(0, ceil_div(size[0], round_up(ceil_div(size[0], max(room, 1)), threads)))
+    tile = tuple((m - 1) * step + k for m, step, k in zip(outputs, layer.stride, layer.kernel, strict=True))
+    return _algorithm("direct", tile, layer.kernel, layer.stride)
 
 
 @functools.cache
@@ -68,7 +78,8 @@ def _product_cycles(depth: int, outputs: int) -> float:
 def _tile_cycles(layer: FusedLayer, algorithm: Algorithm) -> float:
     """The work on one tile whose data are all in the cache."""
     outputs, pixels = layer.finishes[0].channels, math.prod(algorithm.outputs)
-    cycles = 300 + math.prod(algorithm.tile) * (2 + vectors(layer.channels) * (4 + 2.5 * len(layer.window)))
+    gathering = sum(2 + vectors(part.channels) * (4 + 2.5 * part.cells * (part.cells > 1)) for part in layer.parts)
+    cycles = 300 + math.prod(algorithm.tile) * gathering
     if algorithm.products:
         transforms = (vectors(layer.channels) + vectors(outputs)) * (3 + len(algorithm.tile))
         cycles += algorithm.products * (transforms + _product_cycles(layer.channels, outputs))
@@ -108,12 +119,23 @@ def _transform_cycles(layer: FusedLayer, method: Method, weight_bytes: int, tile
     return cycles + max(busiest * threads - tiles, 0) * (cycles / tiles + _tile_cycles(layer, algorithm))
 
 
-def moving_cycles(pixels: int, results: int, in_torch: int, map_bytes: int, arena_bytes: int, threads: int) -> float:
-    """What a tile costs besides its kernels' work, from the values that it reads, gives and passes through PyTorch."""
+def moving_cycles(pixels: int, results: int, map_bytes: int, arena_bytes: int, threads: int) -> float:
+    """What a tile costs besides its kernels' work, from the values that it reads, gives and stores."""
     serial = 400_000 + 4 * pixels
     # Maps that outgrow the cache go through memory. Smaller ones, if threads share them, go from core to core.
     per_byte = 0.12 * min(arena_bytes / _L3, 1) if threads == 1 else 0.12 if arena_bytes > 2 * _L3 else 0.3
-    return threads * serial + 2 * results + 4 * in_torch + per_byte * map_bytes
+    return threads * serial + 2 * results + per_byte * map_bytes
+
+
+def torch_cycles(node: Node) -> float:
+    """For one pixel of a step that is no fused layer."""
+    work = node.tensors["weight"].numel() / 8 if node.op == "conv" else node.channels * math.prod(node.window.kernel)
+    return work + 8 * node.channels
+
+
+def set_up_cycles(steps: int, threads: int) -> float:
+    """Python's work to aim the steps at a tile of a new shape or place, while the other threads wait."""
+    return threads * (1_000_000 + 500_000 * steps)
 
 
 def options(layer: FusedLayer, size: Shape, threads: int, depth: int) -> list[Option]:
@@ -122,13 +144,17 @@ def options(layer: FusedLayer, size: Shape, threads: int, depth: int) -> list[Op
     # The direct weights are always there, for the tiles that can't be transformed. Their offset table is int64.
     direct_bytes = sum(m[0].size * (vectors(len(m)) * VECTOR_BYTES + 8) for m in matrices if m is not None)
     found = []
-    for algorithm in [_direct_algorithm(layer, size), *([] if layer.is_depthwise else _transforms(layer.kernel))]:
-        tiles = math.prod(tile_counts(size, algorithm.outputs, layer.dilation))
-        cycles = tiles * _tile_cycles(layer, algorithm) + (threads * _LAUNCH if threads > 1 else _LAUNCH / 4)
+    for algorithm in [
+        _direct_algorithm(layer, size, threads),
+        *([] if layer.is_depthwise else _transforms(layer.kernel)),
+    ]:
+        tiles = math.prod(tile_counts(layer, algorithm, size))
+        cycles, launch = tiles * _tile_cycles(layer, algorithm), threads * _LAUNCH if threads > 1 else _LAUNCH / 4
         if not algorithm.products:
             method = Method(algorithm, 4)
             cycles += tiles * direct_bytes * 0.04 * (direct_bytes > _L2)
-            found.append(Option(method, cycles, direct_bytes, scratch_size(layer, method, threads)))
+            scratch, idle = scratch_size(layer, method, threads), cycles / tiles * (-tiles % threads)
+            found.append(Option(method, cycles + idle + launch, cycles / tiles, direct_bytes, scratch))
             continue
         error = _ERROR * algorithm.noise * math.sqrt(max(layer.channels, 16))
         contrast = min(_BUDGET / error, _MOST_CONTRAST)
@@ -137,5 +163,6 @@ def options(layer: FusedLayer, size: Shape, threads: int, depth: int) -> list[Op
         weight_bytes = algorithm.products * layer.channels * vectors(layer.finishes[0].channels) * VECTOR_BYTES
         for method in _methods(algorithm, weight_bytes, contrast):
             total = cycles + _transform_cycles(layer, method, weight_bytes, tiles, threads)
-            found.append(Option(method, total, direct_bytes + weight_bytes, scratch_size(layer, method, threads)))
+            scratch = scratch_size(layer, method, threads)
+            found.append(Option(method, total + launch, total / tiles, direct_bytes + weight_bytes, scratch))
     return found

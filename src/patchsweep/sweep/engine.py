@@ -1,42 +1,53 @@
-"""Run a plan on tiles, on this machine's processor."""
+"""Run plans on tiles, on this machine's processor."""
 
 import functools
-import math
+import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
-from patchsweep.geometry import Region, Shape, ceil_div
-from patchsweep.graph.operators import apply
-from patchsweep.graph.table import Graph, Node
-from patchsweep.kernels.layer import PreparedLayer, export
+from patchsweep.geometry import Region, ceil_div
+from patchsweep.graph.operators import OPERATORS
+from patchsweep.graph.table import Node
+from patchsweep.kernels.copies import bind_resize
+from patchsweep.kernels.layer import PreparedLayer
 from patchsweep.kernels.memory import aligned_zeros
 from patchsweep.kernels.threads import share
-from patchsweep.kernels.vector import LANES
-from patchsweep.sweep.arena import allocate, arena_length, map_size
-from patchsweep.sweep.fuse import Step
+from patchsweep.kernels.weights import PackedWeights
+from patchsweep.sweep.layout import Layout, Maps, Slot, arena_length
 from patchsweep.sweep.plan import Plan
 
-_MOST_PROGRAMS = 16
+_MOST_PROGRAMS = 24
+_MOST_PLANS = 8
 _BAND_BYTES = 1 << 19
-Program = Callable[[np.ndarray, np.ndarray], None]
+Sink = Callable[[np.ndarray, int], None]  # takes the (batch, *size, F) result while it lasts, with so many threads
+
+
+@dataclass(frozen=True)
+class Task:
+    """A tile of a graph's output, the (C, batch, *size) input that it needs, and where its result goes."""
+
+    tile: Region
+    pixels: np.ndarray
+    sink: Sink
 
 
 def _channel_first(pixels: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(pixels)[None].movedim(-1, 1)
+    return torch.from_numpy(pixels).movedim(-1, 1)
 
 
 def _run_in_torch(node: Node, sources: list[np.ndarray], target: np.ndarray) -> None:
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        _channel_first(target).copy_(apply(node, [*map(_channel_first, sources)], target.shape[:-1]))
+        _channel_first(target).copy_(OPERATORS[node.op](node, *map(_channel_first, sources)))
 
 
 def _concatenate(sources: list[np.ndarray], target: np.ndarray, threads: int) -> None:
     """Straight into the target: PyTorch would take these strided maps through a channel-first copy."""
     size = target.shape[:-1]
-    rows = ceil_div(_BAND_BYTES, target.strides[0])
-    bands = [(*band.index, slice(None)) for band in Region.of(size).tiles((rows, *size[1:]))]
+    band = [min(ceil_div(_BAND_BYTES, stride), count) for stride, count in zip(target.strides[:2], size, strict=False)]
+    bands = [(*each.index, slice(None)) for each in Region.of(size).tiles((*band, *size[2:]))]
 
     def copy_bands(thread: int, _: int) -> None:
         for band in bands[len(bands) * thread // threads : len(bands) * (thread + 1) // threads]:
@@ -45,76 +56,93 @@ def _concatenate(sources: list[np.ndarray], target: np.ndarray, threads: int) ->
     share(copy_bands, threads)
 
 
-class Engine:
-    """Holds the prepared weights and the buffers of the latest plan, and keeps what the next plan can use."""
+@dataclass
+class _Prepared:
+    """A plan's layers and buffer, and its steps as aimed at the latest tiles."""
 
-    def __init__(self, graph: Graph, steps: list[Step]) -> None:
-        self._graph, self._steps = graph, steps
-        self._plan: Plan | None = None
-        self._layers: dict[int, PreparedLayer] = {}
-        self._programs: dict[tuple[int, Shape], Program] = {}
-        self._buffer = aligned_zeros(0)
+    plan: Plan
+    layout: Layout
+    slots: dict[int, Slot]
+    buffers: np.ndarray  # a row for each worker
+    layers: list[PreparedLayer | None]
+    programs: dict[tuple[int, int, Region], Callable[[Task], None]] = field(default_factory=dict)
 
-    def __reduce__(self) -> tuple[type, tuple[Graph, list[Step]]]:
-        return Engine, (self._graph, self._steps)  # what is prepared holds this process's addresses
+    def program_for(self, worker: int, task: Task) -> Callable[[Task], None]:
+        key = worker, task.pixels.shape[1], task.tile if self.layout.reach.is_placed else Region.of(task.tile.shape)
+        if key not in self.programs:
+            if len(self.programs) > _MOST_PROGRAMS * self.plan.workers:
+                self.programs.clear()
+            self.programs[key] = self._aim(*key)
+        return self.programs[key]
 
-    def run(self, plan: Plan, pixels: Sequence[np.ndarray], outs: Sequence[np.ndarray]) -> None:
-        """Fill up to `plan.workers` tiles, (F, *size), each from the (C, *(size + patch - 1)) pixels under it."""
-        if plan is not self._plan:
-            self._prepare(plan)
-        keys = [(worker, out.shape[1:]) for worker, out in enumerate(outs)]
-        if len(self._programs) > _MOST_PROGRAMS * plan.workers:
-            self._programs.clear()
-        self._programs |= {key: self._program(plan, *key) for key in keys if key not in self._programs}
-        share(lambda worker, _: self._programs[keys[worker]](pixels[worker], outs[worker]), len(outs))
-
-    def _prepare(self, plan: Plan) -> None:
-        self._plan, self._programs = None, {}
-        wanted = {number: method.algorithm for number, method in enumerate(plan.methods) if method}
-        self._layers = {number: layer for number, layer in self._layers.items() if layer.algorithm == wanted[number]}
-        self._slots = allocate(self._graph, self._steps, plan.tile)
-        length = plan.workers * (arena_length(self._slots) + plan.scratch_bytes // 4)
-        if length != len(self._buffer):
-            del self._buffer  # the old buffer and the new must not both count against the budget
-            self._buffer = aligned_zeros(length)
-        for number, step in enumerate(self._steps):
-            if step.layer and number not in self._layers:
-                self._layers[number] = PreparedLayer(step.layer, wanted[number])
-        self._plan = plan
-
-    def _program(self, plan: Plan, worker: int, size: Shape) -> Program:
-        buffer = self._buffer.reshape(plan.workers, -1)[worker]
-        scratch = buffer[arena_length(self._slots) :]
-        maps: dict[int, np.ndarray] = {}
+    def _aim(self, worker: int, count: int, tile: Region) -> Callable[[Task], None]:
+        buffer, team = self.buffers[worker], self.plan.team
+        maps, scratch = Maps(self.layout, self.slots, buffer, count, tile), buffer[arena_length(self.slots) :]
         actions: list[Callable[[], object]] = []
-
-        def view(node: int) -> np.ndarray:
-            slot, shape = self._slots[node], map_size(self._graph, node, size)
-            stop = slot.start + math.prod(shape) * slot.pitch
-            # The last pixel's vector reaches past the map, and an old NaN there would change how its tile is computed.
-            actions.append(functools.partial(buffer[stop : stop + LANES].fill, 0))
-            return buffer[slot.start : stop].reshape(*shape, -1)[..., : self._graph.nodes[node].channels]
-
-        maps[0] = view(0)
-        for number, (step, method) in enumerate(zip(self._steps, plan.methods, strict=True)):
-            sources = [maps[node] for node in step.inputs]
-            if step.is_view:
-                needed = step.node.window.reads(map_size(self._graph, step.output, size))
-                maps[step.output] = sources[0][(*needed.index, slice(None))]
-                continue
-            maps[step.output] = target = view(step.output)
-            if method:
-                actions.append(self._layers[number].bind(method, sources[0], target, scratch, plan.team))
-            elif step.is_torch:
-                actions.append(functools.partial(_run_in_torch, step.node, sources, target))
+        for step, layer, option in zip(self.layout.steps, self.layers, self.plan.options, strict=True):
+            target = maps.stored[step.output]
+            if layer and option:
+                sources = [maps.source(step, read) for read in step.reads]
+                actions.append(layer.bind(option.method, sources, target, scratch, team))
+            elif step.kind == "resize":
+                actions.append(bind_resize(*maps.taps(step), target, team))
             else:
-                actions.append(functools.partial(_concatenate, sources, target, plan.team))
-        first, last = maps[0], maps[len(self._graph.nodes) - 1]
+                views = [maps.view(read, maps.under(step)) for read in step.reads]
+                copy = functools.partial(_concatenate, views, target, team)
+                actions.append(
+                    copy if step.kind == "copy" else functools.partial(_run_in_torch, step.node, views, target)
+                )
+        first, last = maps.stored[0], maps.view(self.layout.result, tile)
 
-        def program(pixels: np.ndarray, out: np.ndarray) -> None:
-            first[...] = np.moveaxis(pixels, 0, -1)
+        def program(task: Task) -> None:
+            first[...] = np.moveaxis(task.pixels, 0, -1)
             for action in actions:
                 action()
-            export(last, out, plan.team)
+            task.sink(last, team)
 
         return program
+
+
+class Engine:
+    """Holds one buffer and the packed weights. What earlier plans needed stays while the budget has room for it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._weights, self._buffer = PackedWeights(), aligned_zeros(0)
+        self._prepared: dict[Plan, _Prepared] = {}
+        self._latest: Plan | None = None
+        self.held_bytes = 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Engine, ()  # what is prepared holds this process's addresses
+
+    def run(self, plan: Plan, tasks: Sequence[Task]) -> None:
+        """Run up to `plan.workers` tasks at once."""
+        with self._lock:
+            prepared = self._prepared[plan] if plan is self._latest else self._prepare(plan)
+            programs = [prepared.program_for(worker, task) for worker, task in enumerate(tasks)]
+            share(lambda worker, _: programs[worker](tasks[worker]), len(tasks))
+
+    def _prepare(self, plan: Plan) -> _Prepared:
+        assert plan.layout
+        self._latest, layout = None, plan.layout
+        wanted = [
+            (step.layer, option.method.algorithm) if step.layer and option else None
+            for step, option in zip(layout.steps, plan.options, strict=True)
+        ]
+        held, spare = len(self._weights), plan.budget - plan.memory
+        spare -= self._weights.trim([(w[0].weight, w[1]) for w in wanted if w and w[0].weight is not None], spare)
+        length = plan.workers * (plan.arena_bytes + plan.scratch_bytes) // 4
+        is_kept = 0 <= 4 * (len(self._buffer) - length) <= spare
+        if len(self._weights) < held or not is_kept or len(self._prepared) >= _MOST_PLANS:
+            self._prepared.clear()
+        if not is_kept:
+            self._buffer = aligned_zeros(0)  # the old buffer and the new must not both count against the budget
+            self._buffer = aligned_zeros(length)
+        if plan not in self._prepared:
+            slots = layout.allocate(layout.sizes((plan.batch, *plan.tile)))
+            layers = [each and PreparedLayer(*each, self._weights) for each in wanted]
+            buffers = self._buffer[:length].reshape(plan.workers, -1)
+            self._prepared[plan] = _Prepared(plan, layout, slots, buffers, layers)
+        self._latest, self.held_bytes = plan, plan.budget - spare + 4 * (len(self._buffer) - length)
+        return self._prepared[plan]

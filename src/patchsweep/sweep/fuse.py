@@ -1,121 +1,61 @@
-"""Group a dense graph's nodes into steps: fused layers for the kernels, views, and PyTorch's operators for the rest."""
+"""Group a graph's nodes into steps: fused layers for the kernels, and PyTorch's operators for the rest.
+
+Crops, padding, nearest upsampling, small poolings and concatenation usually get no step and no map of their own. The
+next layer reads through them as it gathers its tiles.
+"""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import torch
 
-from patchsweep.geometry import Shape, times
-from patchsweep.graph.table import Graph, Node
-from patchsweep.kernels.layer import Finish, FusedLayer
+from patchsweep.graph.operators import RESIZE_TAPS
+from patchsweep.graph.table import Graph, Node, Window
+from patchsweep.kernels.fused import Finish, FusedLayer
+from patchsweep.kernels.moves import Part
+from patchsweep.kernels.vector import LANES
+from patchsweep.sweep.finishes import as_finish, bias_of, extend, never_decreases
 
 _MOST_CELLS = 64  # a larger pooling window is left to PyTorch
 _MOST_CELLS_BEFORE_CONV = 9  # overlapping tiles pool some pixels twice, which pays only for a small window
 _MOST_GROUPS = 4
-_LARGEST_HEAD = 1 << 16  # weights of a 1x1 convolution that stay in the cache from tile to tile
-_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+POOLS = ("max_pool", "sum_pool")
 
-# PyTorch's activations as the kernels': a name, two parameters, and a scale and shift that come first.
-_ACTIVATIONS: dict[str, Callable[..., tuple[Any, ...] | None]] = {
-    **{name: lambda name=name: (name,) for name in ("tanh", "sigmoid", "silu", "mish", "softsign", "hardswish")},
-    "relu": lambda: ("clamp", (0, math.inf)),
-    "relu6": lambda: ("clamp", (0, 6)),
-    "hardtanh": lambda min_val, max_val: ("clamp", (min_val, max_val)),
-    "hardsigmoid": lambda: ("clamp", (0, 1), 1 / 6, 0.5),
-    "clamp": lambda min, max: ("clamp", (-math.inf if min is None else min, math.inf if max is None else max)),
-    "leaky_relu": lambda negative_slope: ("leaky", (negative_slope, 0)),
-    "rrelu": lambda lower, upper: ("leaky", ((lower + upper) / 2, 0)),
-    "abs": lambda: ("leaky", (-1, 0)),
-    "elu": lambda alpha: ("elu", (alpha, 1)),
-    "selu": lambda: ("elu", (_SELU_SCALE * _SELU_ALPHA, _SELU_SCALE)),
-    "celu": lambda alpha: ("elu", (alpha, alpha), 1 / alpha) if alpha > 0 else None,
-    "gelu": lambda approximate: ("gelu" if approximate == "none" else "tanh_gelu",),
-    "softplus": lambda beta, threshold: ("softplus", (1 / beta, threshold), beta),
-    "logsigmoid": lambda: ("softplus", (-1, math.inf), -1),
-    "softmax": lambda: ("softmax", (1, 0)),
-    "log_softmax": lambda: ("log_softmax", (1, 0)),
-}
+
+@dataclass(frozen=True)
+class Read:
+    """The stored map of `node`, seen through later nodes that are not stored."""
+
+    node: int
+    part: Part
+    through: tuple[int, ...] = ()
+    is_plain: bool = True  # a strided slice of the map
+
+    def then(self, number: int, is_plain: bool = False, **changes: object) -> "Read":
+        part = replace(self.part, **changes)  # type: ignore[arg-type]
+        return Read(self.node, part, (*self.through, number), self.is_plain and is_plain)
 
 
 @dataclass(frozen=True)
 class Step:
-    """Computes node `output`'s map from the maps of `inputs`, by `layer` if there is one and else by `node` alone."""
+    """Computes the map of node `output` by sliding `window` over `reads`. `node` names it."""
 
+    kind: Literal["kernel", "resize", "copy", "torch"]
     node: Node
     output: int
-    inputs: tuple[int, ...]
+    reads: tuple[Read, ...]
+    window: Window
     layer: FusedLayer | None = None
 
-    @property
-    def is_view(self) -> bool:
-        return self.node.op == "crop"
 
-    @property
-    def is_torch(self) -> bool:
-        return self.layer is None and self.node.op not in ("crop", "concat")
-
-
-def _affine(node: Node) -> tuple[Any, Any] | None:
-    """(scale, shift) if that is all that the node does in eval mode."""
-    tensors = {key: tensor.double().numpy() for key, tensor in node.tensors.items()} if node.op != "conv" else {}
-    if node.op == "dropout":
-        return 1.0, 0.0
-    if node.op == "batch_norm":
-        scale = tensors.get("weight", 1.0) / np.sqrt(tensors["variance"] + node.options["eps"])
-        return scale, tensors.get("bias", 0.0) - scale * tensors["mean"]
-    if node.op != "arithmetic" or "constant" not in tensors:
-        return None
-    constant = tensors["constant"]
-    match node.options["function"], node.options["reversed"]:
-        case "add", _:
-            return 1.0, constant
-        case "mul", _:
-            return constant, 0.0
-        case "sub", reverse:
-            return (-1.0, constant) if reverse else (1.0, -constant)
-        case "div", False if constant.all():
-            return 1 / constant, 0.0
-    return None
-
-
-def _as_finish(node: Node) -> Finish | None:
-    """The node as per-pixel work that a kernel can do on a tile."""
-    if affine := _affine(node):
-        return Finish(node.channels, scale=affine[0], shift=affine[1])
-    if node.op == "prelu":
-        return Finish(node.channels, activation="leaky", parameters=(node.tensors["weight"].numpy(), 0))
-    if node.op in ("elementwise", "channelwise") and node.options["function"] in _ACTIVATIONS:
-        found = _ACTIVATIONS[node.options["function"]](**node.options["arguments"])
-        return Finish(node.channels, *found) if found else None
-    is_head = node.op == "conv" and node.options["groups"] == 1 and math.prod(node.window.kernel) == 1
-    if is_head and node.tensors["weight"].numel() <= _LARGEST_HEAD:
-        return Finish(node.channels, matrix=node.tensors["weight"].flatten(1).numpy(), shift=_bias(node))
-    return None
-
-
-def _never_decreases(finish: Finish) -> bool:
-    rising = finish.activation in ("identity", "clamp", "tanh", "sigmoid") or (
-        finish.activation in ("leaky", "elu") and np.all(np.greater(finish.parameters[0], 0))
-    )
-    return bool(rising and finish.matrix is None and np.all(np.greater(finish.scale, 0)))
-
-
-def _extend(finishes: list[Finish], finish: Finish) -> None:
-    last = finishes[-1]
-    if finish.matrix is None and last.activation == "identity":
-        scale, shift = last.scale * finish.scale, last.shift * finish.scale + finish.shift
-        finishes[-1] = replace(finish, matrix=last.matrix, scale=scale, shift=shift)
-    elif (
-        finish.matrix is not None
-        or finish.activation != "identity"
-        or np.any(finish.scale != 1)
-        or np.any(finish.shift)
-    ):
-        finishes.append(finish)
+def spacing(window: Window) -> list[int]:
+    """How far apart the pixels lie that a window ever reads."""
+    axes = zip(window.kernel, window.stride, window.dilation, strict=True)
+    return [math.gcd(stride, dilation * (taps > 1)) for taps, stride, dilation in axes]
 
 
 def _is_depthwise(node: Node) -> bool:
@@ -125,42 +65,98 @@ def _is_depthwise(node: Node) -> bool:
 def _weight(node: Node) -> np.ndarray:
     """A few groups run as one convolution with zeros between them: transforms save more than the zeros cost."""
     weight, groups = node.tensors["weight"], node.options["groups"]
-    if groups == 1 or _is_depthwise(node):
-        return weight.numpy()
-    return torch.block_diag(*weight.flatten(1).chunk(groups)).view(node.channels, -1, *weight.shape[2:]).numpy()
+    if groups > 1 and not _is_depthwise(node):
+        weight = torch.block_diag(*weight.flatten(1).chunk(groups)).view(node.channels, -1, *weight.shape[2:])
+    return weight.numpy()[:, :, None]
 
 
-def _bias(node: Node) -> np.ndarray:
-    return node.tensors.get("bias", torch.zeros(1)).numpy()
-
-
-def _cells(node: Node) -> list[Shape]:
-    """The offsets in a pooling node's window; none for any other node."""
-    if node.op not in ("max_pool", "sum_pool"):
-        return []
-    return [times(cell, node.window.dilation) for cell in itertools.product(*map(range, node.window.kernel))]
+def _is_small_pool(node: Node) -> bool:
+    return node.op in POOLS and math.prod(node.window.kernel) <= _MOST_CELLS
 
 
 class _Fuser:
-    def __init__(self, graph: Graph) -> None:
-        self.nodes, self.consumers = graph.nodes, graph.consumers()
+    def __init__(self, graph: Graph, kernels: bool) -> None:
+        self.nodes, self.consumers, self.kernels = graph.nodes, graph.consumers(), kernels
+        self.point = Window.of((1,) * len(graph.patch))
         # For each node: whether a NaN in it is in all of a pixel's channels.
         self.is_mixed = [False]
         for node in graph.nodes[1:]:
-            keeps_mix = node.op in ("max_pool", "sum_pool") or _as_finish(node) is not None
-            self.is_mixed.append(
-                node.options.get("groups") == 1 or (self.is_mixed[node.inputs[0]] and (keeps_mix or node.op == "conv"))
-            )
+            is_dense = node.op == "conv" and node.options["groups"] == 1
+            keeps_mix = len(node.inputs) == 1 and node.op != "unfold"
+            self.is_mixed.append(is_dense or (keeps_mix and self.is_mixed[node.inputs[0]]))
+        self.steps: list[Step] = []
+        self.reads = {0: [Read(0, Part(graph.channels))]}  # how to read each node so far, part by part
         self.taken: set[int] = set()  # done by an earlier step
         self.hoisted: set[int] = set()  # done before the max pooling that they follow
 
-    def is_kernel_conv(self, number: int) -> bool:
+    def emit(self, step: Step) -> None:
+        self.steps.append(step)
+        self.reads[step.output] = [Read(step.output, Part(self.nodes[step.output].channels))]
+
+    def emit_layer(self, node: Node, output: int, reads: list[Read], finishes: list[Finish]) -> None:
+        is_conv = node.op == "conv"
+        window = node.window if is_conv else self.point
+        stride, dilation = (
+            np.floor_divide(sizes, spacing(window)).clip(1) for sizes in (window.stride, window.dilation)
+        )
+        parts, weight = [read.part for read in reads], _weight(node) if is_conv else None
+        layer = FusedLayer(parts, (1, *stride.tolist()), (1, *dilation.tolist()), finishes, weight)
+        self.emit(Step("kernel", node, output, tuple(reads), window, layer))
+
+    def stored(self, number: int) -> list[Read]:
         node = self.nodes[number]
+        self.emit_layer(node, number, self.reads[number], [Finish(node.channels)])
+        return self.reads[number]
+
+    def plain(self, number: int) -> Read:
+        reads = self.reads[number]
+        return reads[0] if len(reads) == 1 and reads[0].is_plain else self.stored(number)[0]
+
+    def single(self, number: int) -> Read:
+        return (self.reads[number] if len(self.reads[number]) == 1 else self.stored(number))[0]
+
+    def read_through(self, number: int) -> list[Read] | None:
+        """How to read this node without storing it, if there is a way."""
+        node = self.nodes[number]
+        source, reads = node.inputs[0], self.reads[node.inputs[0]]
+        if node.op == "crop" or number in self.hoisted:
+            return [read.then(number, is_plain=True) for read in reads]
+        if node.op == "shuffle":
+            return [self.plain(source).then(number, channels=node.channels)]
+        if node.op == "spread" or (node.op == "pad" and node.options["mode"] == "constant"):
+            fill = node.options.get("value", 0.0)
+            reads = reads if all(read.part.fill in (None, fill) for read in reads) else self.stored(source)
+            return [read.then(number, fill=fill) for read in reads]
+        if node.op == "pad" or (node.op == "resize" and RESIZE_TAPS[node.options["mode"]] == 1):
+            return [read.then(number) for read in reads]
+        if self.kernels and _is_small_pool(node):
+            pooling = {"cells": math.prod(node.window.kernel), "scale": node.options.get("scale", 1.0)}
+            return [self.plain(source).then(number, pool=node.op.removesuffix("_pool"), **pooling)]
+        if self.kernels and node.op == "concat":
+            joined = [read for source in node.inputs for read in self.reads[source]]
+            return None if any(read.part.channels % LANES for read in joined[:-1]) else joined
+        return None
+
+    def is_kernel_conv(self, node: Node) -> bool:
         if node.op != "conv":
             return False
         # The zeros between groups would carry a NaN from one group to the others, unless they all have it.
         few_groups = node.options["groups"] <= _MOST_GROUPS and self.is_mixed[node.inputs[0]]
         return node.options["groups"] == 1 or few_groups or _is_depthwise(node)
+
+    def start_layer(self, node: Node) -> tuple[list[Read], Finish] | None:
+        """What a fused layer that starts at this node reads, and its first per-pixel work."""
+        reads = self.reads[node.inputs[0]]
+        if self.is_kernel_conv(node):
+            pools_twice = (
+                math.prod(node.window.kernel) > 1 and max(r.part.cells for r in reads) > _MOST_CELLS_BEFORE_CONV
+            )
+            return self.stored(node.inputs[0]) if pools_twice else reads, Finish(node.channels, shift=bias_of(node))
+        if node.op == "arithmetic" and len(node.inputs) == 2:
+            first, second = map(self.single, node.inputs)
+            combined = replace(second, part=replace(second.part, combine=node.options["function"]))
+            return [first, combined], Finish(node.channels)
+        return (reads, finish) if (finish := as_finish(node)) else None
 
     def following(self, number: int) -> int | None:
         """The only node that reads this one, if it reads nothing else."""
@@ -169,60 +165,44 @@ class _Fuser:
 
     def per_pixel(self, number: int) -> Iterator[tuple[int, Finish]]:
         """The unbranched run of per-pixel nodes after this one."""
-        while (after := self.following(number)) is not None and (finish := _as_finish(self.nodes[after])):
+        while (after := self.following(number)) is not None and (finish := as_finish(self.nodes[after])):
             yield (number := after), finish
 
-    def past_hoisted(self, number: int) -> int:
-        while (after := self.following(number)) in self.hoisted:
-            number = after
-        return number
-
-    def start_layer(self, number: int) -> tuple[FusedLayer, Node, int] | None:
-        """A layer that starts at this node, the node that names it, and the last node that it holds so far."""
-        node = self.nodes[number]
-        channels, ones, cells = self.nodes[node.inputs[0]].channels, (1,) * len(node.size), _cells(node)
-        layer = FusedLayer(channels, ones, [Finish(channels, scale=node.options.get("scale", 1.0))], window=cells)
-        if 0 < len(cells) <= _MOST_CELLS:
-            layer.pool = node.op.removesuffix("_pool")
-            number = self.past_hoisted(number)
-            after = self.following(number)
-            if after is None or len(cells) > _MOST_CELLS_BEFORE_CONV or not self.is_kernel_conv(after):
-                return layer, node, number
-            self.taken.add(after)
-            number, node = after, self.nodes[after]
-        if self.is_kernel_conv(number):
-            layer.weight, layer.dilation = _weight(node), node.window.dilation
-            layer.finishes = [Finish(node.channels, scale=layer.finishes[0].scale, shift=_bias(node))]
-        elif finish := _as_finish(node):
-            layer.finishes = [finish]
-        else:
-            return None
-        return layer, node, number
-
-    def grow(self, layer: FusedLayer, number: int) -> int:
+    def grow(self, finishes: list[Finish], number: int) -> int:
         """Add the per-pixel work that follows, and return the last node that the layer then holds."""
         for later, finish in self.per_pixel(number):
-            _extend(layer.finishes, finish)
+            extend(finishes, finish)
             self.taken.add(later)
             number = later
         after = self.following(number)
         # A rising function commutes with a maximum. Doing it first lets the pooling join the next convolution.
-        if after is not None and self.nodes[after].op == "max_pool" and len(_cells(self.nodes[after])) <= _MOST_CELLS:
-            for later, finish in itertools.takewhile(lambda pair: _never_decreases(pair[1]), self.per_pixel(after)):
-                _extend(layer.finishes, finish)
+        if after is not None and self.nodes[after].op == "max_pool" and _is_small_pool(self.nodes[after]):
+            for later, finish in itertools.takewhile(lambda pair: never_decreases(pair[1]), self.per_pixel(after)):
+                extend(finishes, finish)
                 self.hoisted.add(later)
         return number
 
-
-def fuse(graph: Graph, kernels: bool = True) -> list[Step]:
-    """The steps that run a dense graph of float32 tensors. Without `kernels`, all are PyTorch's."""
-    fuser, steps = _Fuser(graph), []
-    for number, node in enumerate(graph.nodes[1:], 1):
-        if number in fuser.taken or number in fuser.hoisted:
-            continue
-        if kernels and (started := fuser.start_layer(number)):
-            layer, named, last = started
-            steps.append(Step(named, fuser.grow(layer, last), node.inputs, layer))
+    def add(self, number: int) -> None:
+        node = self.nodes[number]
+        if reads := self.read_through(number):
+            self.reads[number] = reads
+            if len(self.consumers[number]) > 1 and any(read.part.cells > _MOST_CELLS_BEFORE_CONV for read in reads):
+                self.stored(number)
+        elif self.kernels and (started := self.start_layer(node)):
+            finishes = [started[1]]
+            self.emit_layer(node, self.grow(finishes, number), started[0], finishes)
+        elif node.op == "resize":
+            self.emit(Step("resize", node, number, (self.plain(node.inputs[0]),), self.point))
         else:
-            steps.append(Step(node, number, node.inputs))
-    return steps
+            kind: Literal["copy", "torch"] = "copy" if node.op == "concat" else "torch"
+            self.emit(Step(kind, node, number, tuple(map(self.plain, node.inputs)), node.window))
+
+
+def fuse(graph: Graph, kernels: bool = True) -> tuple[list[Step], Read]:
+    """The steps that run a graph of float32 tensors, and its result. Without `kernels`, PyTorch does the arithmetic."""
+    fuser = _Fuser(graph, kernels)
+    for number in range(1, len(graph.nodes)):
+        if number not in fuser.taken:
+            fuser.add(number)
+    result = fuser.plain(len(graph.nodes) - 1)
+    return fuser.steps, result

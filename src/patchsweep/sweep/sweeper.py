@@ -1,8 +1,8 @@
-"""Sweep a patch network over every pixel of an image, tile by tile."""
+"""Sweep a network over every pixel of an image, or over chosen pixels."""
 
-import itertools
-import threading
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,20 @@ import torch
 from torch import nn
 
 from patchsweep.errors import ArgumentError, Error
-from patchsweep.geometry import Region, Shape, per_axis
-from patchsweep.graph.capture import capture, capture_if_obvious
-from patchsweep.graph.sources import snapshot
+from patchsweep.geometry import Region, Shape, ceil_div, per_axis, show_shape, times
+from patchsweep.graph.capture import first_convolution, if_obvious
 from patchsweep.graph.table import Graph
 from patchsweep.kernels.memory import Results
-from patchsweep.sweep.borders import BORDERS, read_region
+from patchsweep.preprocess import Convert, Preprocess, listed_scales, scale_factors, type_peak
 from patchsweep.sweep.engine import Engine
-from patchsweep.sweep.plan import DEFAULT_MEMORY, METHODS, Plan, Planner, parse_memory
+from patchsweep.sweep.networks import ImageNetwork, PatchNetwork
+from patchsweep.sweep.passes import Pass, even_block
+from patchsweep.sweep.plan import DEFAULT_MEMORY, Plan, parse_memory
+from patchsweep.sweep.planner import METHODS, Request
+from patchsweep.sweep.reader import BORDERS, Reader
+from patchsweep.sweep.sparse import Chosen
 
-_MOST_PLANS = 256
+_MOST_BLOCK_BYTES = 1 << 28
 Progress = Callable[[int, int], None]  # pixels done, pixels in all
 
 
@@ -34,14 +38,18 @@ def _as_sliceable(image: Any) -> Any:
 
 
 class Sweeper:
-    """Computes a patch network's output, in eval mode, for every pixel of (C, *S) images with 1 to 3 spatial axes.
+    """Computes a network's output, in eval mode, for every pixel of (C, *S) images with 1 to 3 spatial axes.
 
-    Pixel `c`'s patch is `[c - patch // 2, c - patch // 2 + patch)`. The weights are copied once, when the sweeper is
-    made (at its first image, if `net` does not start with a convolution module).
+    Pixel `c`'s patch is `[c - patch // 2, c - patch // 2 + patch)`. With no `patch`, `net` maps images to images, and
+    the result equals one pass over the whole image. The weights are copied once, when the sweeper is made (at its
+    first image, if a patch network does not start with a convolution module).
 
     Args:
-        border: how the image goes on past its edge, as in `np.pad`: "reflect", "symmetric", "edge" or "constant".
-        preprocess: a function of each pixel alone, from (C, *S) to (C, *S), such as `Normalise`.
+        net: a module, or a list with one for each scale.
+        scales: `net` runs on the image box-averaged by each, and pixel `c` takes the features of `c // scale`.
+        stride: keeps the pixels 0, stride, 2 * stride and so on.
+        border: how patches go on past the image's edge, as in `np.pad`: "reflect", "symmetric", "edge" or "constant".
+        preprocess: a `Preprocess`, or a function of each pixel alone from (C, *S) to (C, *S).
         tile: output pixels for each axis. By default the fastest that fits in `memory`.
         memory: bytes, or text such as "2GB". It bounds all but the image and the returned array. The default is 4 GB.
         method: "auto" follows the cost model. "direct", "winograd", "fft" and "torch" force one, where it applies.
@@ -53,11 +61,13 @@ class Sweeper:
 
     def __init__(
         self,
-        net: nn.Module | Graph,
-        patch: int | Sequence[int],
+        net: nn.Module | Graph | Sequence[nn.Module | Graph],
+        patch: int | Sequence[int] | None = None,
         *,
+        scales: Any = (1,),
+        stride: int | Sequence[int] = 1,
         border: str = "reflect",
-        preprocess: Callable[[np.ndarray], np.ndarray] | None = None,
+        preprocess: Convert | None = None,
         tile: int | Sequence[int] | None = None,
         memory: int | str | None = None,
         method: str = "auto",
@@ -65,105 +75,190 @@ class Sweeper:
         for name, value, allowed in (("border", border, tuple(BORDERS)), ("method", method, METHODS)):
             if value not in allowed:
                 raise ArgumentError(f"{name}={value!r} must be one of {', '.join(allowed)}")
-        self._net, self._patch, self._tile, self._method = net, patch, tile, method
-        self._border, self._preprocess = border, preprocess
+        self._scales = listed_scales(scales)
+        count = len(scale_factors(self._scales, max(map(np.size, self._scales), default=1)))
+        self._nets: list[Any] = [*net] if isinstance(net, list | tuple) else [net]
+        if len(self._nets) not in (1, count):
+            raise ArgumentError(f"there are {len(self._nets)} networks for {count} scales")
+        self._patch, self._stride, self._tile, self._border, self._method = patch, stride, tile, border, method
+        self._preprocess = preprocess
+        self._repeats: Shape = ()
+        if isinstance(preprocess, Preprocess):
+            preprocess.check_scales(count)
+            self._preprocess, self._repeats = preprocess.without_repeats()
         self._memory = None if memory is None else parse_memory(memory)
-        self._lock = threading.Lock()  # calls share one set of buffers
-        self._results = Results()
-        self._planner: Planner | None = None
-        self._plans: dict[tuple[Shape, int], Plan] = {}
-        if graph := net if isinstance(net, Graph) else capture_if_obvious(net, patch):
-            self._use(graph)
+        self._results, self._engine = Results(), Engine()
+        self._networks = [self._obvious_network(each) for each in self._nets]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lock": None}
+    def _obvious_network(self, net: Any) -> PatchNetwork | ImageNetwork | None:
+        def make(channels: int, patch: Shape) -> PatchNetwork:
+            per_axis("stride", self._stride, len(patch))
+            per_axis("tile", 1 if self._tile is None else self._tile, len(patch))
+            return PatchNetwork(net, max(self._repeats, default=channels - 1) + 1, patch, self._repeats, self._method)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        if isinstance(net, Graph):
+            return make(net.channels, net.patch)
+        first_convolution(net)  # refuses what is no module
+        return (
+            ImageNetwork(net, self._repeats, self._method)
+            if self._patch is None
+            else if_obvious(net, self._patch, make)
+        )
 
-    def _use(self, graph: Graph) -> Planner:
-        tile = None if self._tile is None else per_axis("tile", self._tile, len(graph.patch))
-        graph = graph if isinstance(self._net, Graph) else snapshot(graph, self._net)
-        self._planner = planner = Planner(graph, self._method, self._memory, tile)
-        self._plans, self._engine = {}, Engine(planner.graph, planner.steps)
-        return planner
-
-    def _planner_for(self, shape: Shape) -> Planner:
-        if not 2 <= len(shape) <= 4 or min(shape) < 1:
-            raise ArgumentError(f"the image has shape {shape}, but (C, *S) with 1 to 3 spatial axes is needed")
-        planner, rank = self._planner, len(shape) - 1
-        if planner and (planner.graph.channels, len(planner.graph.patch)) == (shape[0], rank):
-            return planner
-        if isinstance(self._net, nn.Module):
+    def _network(self, number: int, shape: Shape, channels: int) -> PatchNetwork | ImageNetwork:
+        network, net, rank = self._networks[number], self._nets[number], len(shape) - 1
+        if isinstance(network, ImageNetwork) or (
+            network and (network.channels, len(network.patch)) == (channels, rank)
+        ):
+            return network
+        if isinstance(net, nn.Module):
             try:
-                return self._use(capture(self._net, shape[0], per_axis("patch", self._patch, rank)))
+                patch = per_axis("patch", self._patch, rank)
+                self._networks[number] = found = PatchNetwork(net, channels, patch, self._repeats, self._method)
+                return found
             except Error:
-                if not planner:
+                if not network:
                     raise
-        assert planner
-        wanted = ", ".join([str(planner.graph.channels), *"zyx"[-len(planner.graph.patch) :]])
-        raise ArgumentError(f"the image has shape {shape}, but the network takes ({wanted}), channels first")
+        assert network
+        wanted = ", ".join([str(network.channels), *"zyx"[-len(network.patch) :]])
+        converted = f" ({channels} channels once preprocessed)" * (channels != shape[0])
+        raise ArgumentError(f"the image has shape {shape}{converted}, but the network takes ({wanted}), channels first")
+
+    def _passes(self, shape: Sequence[int], stride: Any, reserved: int = 0) -> list[Pass]:
+        shape, rank = tuple(map(int, shape)), len(shape) - 1
+        if not 1 <= rank <= 3 or min(shape) < 1:
+            raise ArgumentError(f"the image has shape {shape}, but (C, *S) with 1 to 3 spatial axes is needed")
+        channels = self._preprocess.channels_from(shape[0]) if isinstance(self._preprocess, Preprocess) else shape[0]
+        networks = [self._network(number, shape, channels) for number in range(len(self._nets))]
+        tile = None if self._tile is None else per_axis("tile", self._tile, rank)
+        request = Request((), torch.get_num_threads(), self._memory, tile, reserved=reserved)
+        return [
+            Pass(
+                networks[number % len(networks)],
+                shape,
+                channels,
+                scale,
+                per_axis("stride", stride, rank),
+                request,
+                self._engine,
+            )
+            for number, scale in enumerate(scale_factors(self._scales, rank))
+        ]
+
+    def _each_scale(self, image: Any, passes: list[Pass]) -> Iterator[tuple[Pass, Reader, slice]]:
+        """Each pass with its view of the image, and its place among the features."""
+        self._results.release()  # the plans may leave no room for it
+        first, convert = 0, self._preprocess
+        convert = convert.with_peak(type_peak(image.dtype)) if isinstance(convert, Preprocess) else convert
+        for number, each in enumerate(passes):
+            own = convert.for_scale(number) if isinstance(convert, Preprocess) else convert
+            yield each, Reader(image, each.scale, self._border, own), slice(first, first + each.features)
+            first += each.features
+
+    def output_shape(self, shape: Sequence[int]) -> Shape:
+        """The shape of the result for a (C, *S) image."""
+        return _output_shape(self._passes(shape, self._stride))
 
     def plan(self, shape: Sequence[int]) -> Plan:
         """The printable plan for a (C, *S) image: method for each layer, tile, memory and work saved."""
-        shape, threads = tuple(map(int, shape)), torch.get_num_threads()
-        with self._lock:
-            planner = self._planner_for(shape)
-            if (shape, threads) not in self._plans:
-                if len(self._plans) >= _MOST_PLANS:
-                    self._plans.clear()
-                self._plans[shape, threads] = planner.plan(shape, threads)
-            return self._plans[shape, threads]
+        passes = self._passes(shape, self._stride)
+        first, *others = (each.described() for each in passes)
+        scales = (
+            f"scale {show_shape(each.scale)}: {plan.outline()}" for each, plan in zip(passes[1:], others, strict=True)
+        )
+        return replace(first, memory=max(plan.memory for plan in (first, *others)), notes=(*first.notes, *scales))
 
-    @property
-    def _graph(self) -> Graph:
-        assert self._planner
-        return self._planner.graph
+    def _new_result(self, shape: Shape, plans: Sequence[Plan]) -> np.ndarray:
+        used = max([self._engine.held_bytes, *(plan.memory for plan in plans)])
+        return self._results.new(shape, torch.get_num_threads(), (self._memory or DEFAULT_MEMORY) - used)
 
     def __call__(self, image: Any, out: Any = None, progress: Progress | None = None) -> Any:
-        """Return float32 (F, *S). `image` may be lazy. `out` is filled tile by tile, and may be Zarr or a memmap."""
+        """Return float32 (F, *S), the scales' features one after another.
+
+        `image` may be lazy. `out` is filled tile by tile, and may be Zarr or a memmap.
+        """
         image = _as_sliceable(image)
-        plan = self.plan(image.shape)
-        whole = Region.of(plan.shape[1:])
-        shape = (self._graph.features, *whole.shape)
-        spare_bytes = (self._memory or DEFAULT_MEMORY) - plan.memory
-        out = self._results.new(shape, plan.threads, spare_bytes) if out is None else _checked_output(out, shape, image)
-        done = 0
-        in_place = isinstance(out, np.ndarray)
-        for region, values in self._sweep(plan, image, whole, out if in_place else None):
-            if not in_place:
-                out[region.index] = values  # from this thread alone, since tiles may share a stored chunk
-            done += region.size
-            if progress:
-                progress(done, whole.size)
+        passes = self._passes(image.shape, self._stride)
+        shape, plans, done = _output_shape(passes), [each.plan() for each in passes], 0
+        out = self._new_result(shape, plans) if out is None else _checked_output(out, shape, image)
+        whole, in_place = Region.of(shape[1:]), isinstance(out, np.ndarray)
+        shares = _shares(passes)
+        for (each, reader, features), plan, share in zip(self._each_scale(image, passes), plans, shares, strict=True):
+            for region, values in each.regions(reader, plan, whole, out[features] if in_place else None):
+                if not in_place:  # from this thread alone, since tiles may share a stored chunk
+                    out[(features, *region.index[1:])] = values
+                done += region.size * share
+                if progress:
+                    progress(done // sum(shares), whole.size)
         return out
 
     def tiles(self, image: Any, regions: Iterable[Region] | None = None) -> Iterator[tuple[Region, np.ndarray]]:
-        """Yield each tile of `regions` (by default the whole image) with its (F, *size) values, to keep or reduce."""
+        """Yield each tile of `regions` (by default the whole output) with its (F, *size) values, to keep or reduce."""
+        image, has_scales = _as_sliceable(image), len(self._scales) > 1
+        block_bytes = min((self._memory or DEFAULT_MEMORY) // 16, _MOST_BLOCK_BYTES) * has_scales
+        passes = self._passes(image.shape, self._stride, reserved=2 * block_bytes)  # the caller holds the last block
+        features, *size = _output_shape(passes)
+        for region in [Region.of(size)] if regions is None else regions:
+            if not has_scales:
+                each, reader, _ = next(self._each_scale(image, passes))
+                yield from each.regions(reader, each.plan(region.shape), region, None)
+                continue
+            block = even_block(region.shape, block_bytes / 4 / features)
+            count = math.prod(map(ceil_div, region.shape, block))
+            for part in region.tiles(block):
+                values = np.empty((features, *part.shape), np.float32)
+                for each, reader, own in self._each_scale(image, passes):
+                    for _ in each.regions(reader, each.plan(block, count), part, values[own]):
+                        pass
+                yield part, values
+
+    def at(self, image: Any, where: Any, progress: Progress | None = None) -> np.ndarray:
+        """Return float32 (K, F) for the K pixels of a boolean mask, in the order of `np.argwhere`.
+
+        Only the work that they need is done: crowded regions are swept, and lone pixels run as patches. The mask has
+        the size of the image, whatever the stride, or else that of the output.
+
+        >>> Sweeper(nn.Flatten(), 1, scales=(1, 2)).at(np.array([[1, 3, 8]]), np.array([False, True, True])).tolist()
+        [[3.0, 2.0], [8.0, 8.0]]
+        """
         image = _as_sliceable(image)
-        for region in [Region.of(image.shape[1:])] if regions is None else regions:
-            yield from self._sweep(self.plan((image.shape[0], *region.shape)), image, region)
+        passes = self._passes(image.shape, 1)
+        features, *size = _output_shape(passes)
+        chosen = _chosen(where, tuple(size), per_axis("stride", self._stride, len(size)))
+        out = self._new_result((len(chosen), features), ())
+        self.fill_rows(image, chosen, lambda columns: out[:, columns], progress)
+        return out
 
-    def _convert(self, pixels: np.ndarray) -> np.ndarray:
-        converted = np.asarray(self._preprocess(pixels.copy())) if self._preprocess else pixels
-        if converted.shape != pixels.shape:
-            raise ArgumentError(f"preprocess must keep the shape {pixels.shape}, but returned {converted.shape}")
-        return converted
+    def fill_rows(self, image: Any, chosen: Chosen, table: Callable[[slice], Any], progress: Progress | None) -> None:
+        """As `at`, into `table(columns)` for each scale: a float32 array, or anything that takes `[rows] = values`."""
+        passes, done = self._passes(image.shape, 1), 0
+        shares = _shares(passes)
+        for (each, reader, columns), share in zip(self._each_scale(image, passes), shares, strict=True):
+            for count in each.rows(reader, chosen, table(columns)):
+                done += count * share
+                if progress:
+                    progress(done // sum(shares), len(chosen))
 
-    def _read(self, image: Any, tile: Region) -> np.ndarray:
-        return read_region(image, tile.under_patches(self._graph.patch), self._border, self._convert)
 
-    def _sweep(
-        self, plan: Plan, image: Any, region: Region, out: np.ndarray | None = None
-    ) -> Iterator[tuple[Region, np.ndarray]]:
-        self._results.release()  # this plan may leave no room for it
-        tiles, features = region.tiles(plan.tile), self._graph.features
-        while wave := list(itertools.islice(tiles, plan.workers)):
-            outs = [np.empty((features, *t.shape), np.float32) if out is None else out[t.index] for t in wave]
-            pixels = [self._read(image, tile) for tile in wave]  # the caller's objects stay on the caller's thread
-            with self._lock:
-                self._engine.run(plan, pixels, outs)
-            yield from zip(wave, outs, strict=True)
+def _shares(passes: Sequence[Pass]) -> list[int]:
+    """Each scale's share of the work, roughly."""
+    return [max(1024 // math.prod(each.scale), 1) for each in passes]
+
+
+def _output_shape(passes: Sequence[Pass]) -> Shape:
+    if len({each.size for each in passes}) > 1:
+        raise ArgumentError("scales need a network that keeps the image's size")
+    return (sum(each.features for each in passes), *passes[0].size)
+
+
+def _chosen(where: Any, size: Shape, stride: Shape) -> Chosen:
+    mask = where.numpy(force=True) if isinstance(where, torch.Tensor) else np.asarray(where)
+    if mask.dtype != bool or mask.shape not in (size, tuple(map(ceil_div, size, stride))):
+        given = f"{mask.dtype} of shape {mask.shape}"
+        raise ArgumentError(f"where must be a boolean mask of shape {size}, such as labels > 0, but is {given}")
+    if mask.shape == size:
+        return Chosen(np.flatnonzero(mask), size)
+    return Chosen(np.ravel_multi_index(times(mask.nonzero(), stride), size), size)  # type: ignore[arg-type]
 
 
 def _checked_output(out: Any, shape: Shape, image: Any) -> Any:

@@ -1,0 +1,75 @@
+"""Run a patch network that the layer graph can't hold on batches of patches, through its own `forward`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from patchsweep.errors import ArgumentError
+from patchsweep.geometry import Shape, show_shape
+from patchsweep.graph.capture import DoesNotRun, nearly_equal
+from patchsweep.graph.sources import frozen, tensors_in
+from patchsweep.sweep.plan import Plan, show_bytes
+from patchsweep.sweep.planner import Request
+
+_CACHED_BYTES = 48 << 20  # of all of a batch's maps together
+_BATCH = (16, 1024)
+_HIDDEN = 4  # allowance for what functions such as attention allocate inside
+_CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
+
+
+class _Meter(TorchFunctionMode):
+    """Adds up the bytes that PyTorch's functions return."""
+
+    total = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.total += sum(tensor.nbytes for tensor in tensors_in(result))
+        return result
+
+
+class OpaqueNetwork:
+    """A private copy of the module, and the fastest way to call it that gives each patch's own result."""
+
+    def __init__(self, net: nn.Module, channels: int, patch: Shape, repeats: Shape, may_batch: bool) -> None:
+        self._net, self._repeats, self._layout = frozen(net), list(repeats), torch.contiguous_format
+        generator, strengths = torch.Generator().manual_seed(0), torch.tensor([1, -3, 0.2]).view(-1, *[1] * len(patch))
+        examples = (torch.rand(channels, 3, *patch, generator=generator) * strengths).numpy()
+        try:
+            with _Meter() as meter:
+                alone = np.concatenate([self(examples[:, [number]]) for number in range(3)])
+        except Exception as error:  # the user's own code may raise anything
+            given = f"{len(repeats) or channels}-channel patches of {show_shape(patch)}"
+            raise DoesNotRun(f"{type(net).__name__} does not run on {given}: {error}", past_input=False) from None
+        self.features, self._patch_bytes = alone.shape[1], max(meter.total // 3, 32 * examples[:, 0].nbytes)
+        layouts = [_CHANNELS_LAST.get(len(patch), torch.contiguous_format), torch.contiguous_format]
+        self._is_batched = any(self._agrees(layout, examples, alone) for layout in layouts * may_batch)
+
+    def _agrees(self, layout: torch.memory_format, examples: np.ndarray, alone: np.ndarray) -> bool:
+        """`forward` may mix the patches of a batch, or take a view that needs PyTorch's usual layout."""
+        self._layout = layout
+        try:
+            return nearly_equal(torch.from_numpy(self(examples)), torch.from_numpy(alone))
+        except Exception:  # the user's own code may raise anything
+            return False
+
+    @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)
+    def __call__(self, patches: np.ndarray) -> np.ndarray:
+        """(C, N, *patch) -> (N, F)."""
+        batch: Tensor = torch.from_numpy(patches.astype(np.float32)[self._repeats or slice(None)]).transpose(0, 1)
+        return self._net(batch.contiguous(memory_format=self._layout)).reshape(len(batch), -1).float().numpy()
+
+    def plan(self, request: Request) -> Plan:
+        fixed = request.reserved + sum(tensor.nbytes for tensor in tensors_in([*self._net.state_dict().values()]))
+        each, patches = _HIDDEN * self._patch_bytes, request.size[0]
+        if request.memory and fixed + each > request.memory:
+            needs = f"one patch needs {show_bytes(fixed + each)}"
+            raise ArgumentError(f"memory={show_bytes(request.memory)} is too little for this network: {needs}")
+        wanted = int(np.clip(_CACHED_BYTES // self._patch_bytes, *_BATCH)) if self._is_batched else 1
+        batch, point = max(min(wanted, patches, (request.budget - fixed) // each), 1), request.size[1:]
+        layers = ((type(self._net).__name__, "its own forward"),)
+        return Plan(point, point, request.threads, fixed + batch * each, request.budget, 0, layers, patches, batch)

@@ -1,0 +1,183 @@
+"""Choose a tile and a method for each layer, within a memory budget."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from patchsweep.errors import ArgumentError, LayerError
+from patchsweep.geometry import Shape, ceil_div, round_up, show_shape
+from patchsweep.graph.operators import multiply_adds
+from patchsweep.graph.table import Graph
+from patchsweep.kernels.weights import WORKING_BYTES
+from patchsweep.sweep import cost
+from patchsweep.sweep.fuse import Step
+from patchsweep.sweep.layout import Layout, arena_length
+from patchsweep.sweep.plan import DEFAULT_MEMORY, Plan, show_bytes
+
+METHODS = ("auto", "direct", "winograd", "fft", "torch")
+_MOST_PLANS = 256
+_LITTLE_MEMORY = 64 * 10**6  # not worth any time to save
+_MOST_TILE_PIXELS = 1 << 23
+_CYCLES_PER_BYTE = 0.15  # to clear fresh memory or transform weights, spread over a few images
+_PRICES = (0, *(2.0**power for power in range(-8, 8)), 1e9)  # share of the time given up to save the whole budget
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to plan for. Sizes have the batch as their first axis."""
+
+    size: Shape
+    threads: int
+    memory: int | None = None  # by default DEFAULT_MEMORY, or more if need be
+    tile: Shape | None = None
+    repeats: int = 1  # how many outputs of this size share the work of preparing
+    result_copies: int = 2  # of a tile's result, outside the arena
+    pixel_copies: int = 6  # of its input: as read, padded and preprocessed
+    reserved: int = 0  # bytes of the budget that the caller needs
+
+    @property
+    def budget(self) -> int:
+        return self.memory or DEFAULT_MEMORY
+
+
+class Planner:
+    """Plans sweeps of one graph of float32 tensors. A graph that pads or upsamples has one size of output."""
+
+    def __init__(self, graph: Graph, method: str) -> None:
+        self.graph, self.layout, self._method = graph, Layout(graph, kernels=method != "torch"), method
+        steps = self.layout.steps
+        self._depth = sum(math.prod(step.layer.kernel) > 1 for step in steps if step.layer)
+        sizes = [4 * tensor.numel() for node in graph.nodes for tensor in node.tensors.values()]
+        grouped = [step.layer.weight for step in steps if step.layer and step.node.options.get("groups", 1) > 1]
+        sizes += [weight.nbytes for weight in grouped if weight is not None]  # these are copies, with zeros added
+        self._fixed_bytes = sum(sizes) + 4 * WORKING_BYTES
+        self._plans: dict[Request, Plan] = {}
+        self.whole_image_layer = next((node.name for node in graph.nodes if node.options.get("whole")), "")
+
+    def plan(self, request: Request) -> Plan:
+        if not (plan := self._plans.get(request)):
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[request] = self._choose(request)
+        return plan
+
+    def _choose(self, request: Request) -> Plan:
+        # PyTorch's operators start threads of their own, so they can't run on several tiles at once.
+        worker_counts = {1} if any(step.kind == "torch" for step in self.layout.steps) else {1, request.threads}
+        searches = [self._search(request, workers) for workers in sorted(worker_counts)]
+        if fitting := [plan for plans in searches for plan in plans if plan.memory <= request.budget]:
+            fastest = min(plan.cycles for plan in fitting)
+            nearly_as_fast = (plan for plan in fitting if plan.cycles <= 1.03 * fastest)
+            return min(nearly_as_fast, key=lambda plan: (max(plan.memory, _LITTLE_MEMORY), plan.cycles))
+        smallest = searches[0][-1]
+        if request.memory is None:  # the default is a preference, not a promise
+            return self._choose(replace(request, memory=2 * smallest.memory))
+        needs = f"tiles of {show_shape(smallest.tile)} need {show_bytes(smallest.memory)}"
+        raise ArgumentError(f"memory={show_bytes(request.budget)} is too little for this network: {needs}")
+
+    def plan_whole(self, request: Request) -> Plan:
+        """One tile, for an image-to-image graph with a `whole_image_layer`."""
+        request = replace(request, tile=request.size, memory=request.budget)
+        try:
+            return self.plan(request)
+        except ArgumentError:
+            raise LayerError(
+                f"{self.whole_image_layer} can't be tiled: it looks at the whole image, and one pass over"
+                f" {show_shape(self.graph.patch)} pixels needs {show_bytes(self._search(request, 1)[0].memory)},"
+                f" past memory={show_bytes(request.budget)}"
+            ) from None
+
+    def _search(self, request: Request, workers: int) -> list[Plan]:
+        """Plans for smaller and smaller tiles, until halos make them clearly slower."""
+        plans, fastest = [], math.inf
+        for tile in _tiles(request, workers):
+            sizes = self.layout.sizes(tile)
+            arena = 4 * arena_length(self.layout.allocate(sizes))
+            if workers * arena <= request.budget or request.tile or math.prod(tile) == 1:
+                plans.append(plan := self._plan_tile(request, tile, sizes, workers, arena))
+                fastest = min(fastest, plan.cycles if plan.memory <= request.budget else math.inf)
+                if plan.cycles_unbounded > 1.2 * fastest:
+                    break
+        return plans
+
+    def _options(self, step: Step, size: Shape, threads: int) -> list[cost.Option]:
+        assert step.layer
+        found = cost.options(step.layer, size, threads, self._depth)
+        if self._method == "auto":
+            return found
+        return [option for option in found if option.method.algorithm.family == self._method] or found[:1]
+
+    def _plan_tile(self, request: Request, tile: Shape, sizes: list[Shape], workers: int, arena: int) -> Plan:
+        """The fastest methods that fit beside the maps, or else the smallest."""
+        steps, budget, team = self.layout.steps, request.budget, request.threads // workers
+        tiles = math.prod(map(ceil_div, request.size, tile))
+        count = round_up(tiles * request.repeats, workers)  # an idle worker costs as much as a busy one
+        floats = [math.prod(size) * node.channels for size, node in zip(sizes, self.graph.nodes, strict=True)]
+        in_torch = [sum(floats[node] for node in (s.output, *s.node.inputs)) for s in steps if s.kind == "torch"]
+        copies = 4 * workers * (request.pixel_copies * floats[0] + request.result_copies * floats[-1])
+        fixed = self._fixed_bytes + request.reserved + workers * arena + copies + 16 * max(in_torch, default=0)
+        written = 4 * sum(floats[step.output] for step in steps)
+        other_cycles = cost.moving_cycles(floats[0], floats[-1], written, workers * arena, team)
+        other_cycles += sum(cost.torch_cycles(s.node) * math.prod(sizes[s.output]) for s in steps if not s.layer)
+        if self.layout.reach.is_placed and request.size[0] == 1:
+            other_cycles += cost.set_up_cycles(len(steps), request.threads)
+        choices = [self._options(step, sizes[step.output], team) for step in steps if step.layer]
+        fastest = count * sum(min(option.cycles for option in options) for options in choices)
+        for price in _PRICES:
+            per_byte = _CYCLES_PER_BYTE + price * fastest / budget
+            chosen = [
+                min(options, key=lambda o: count * o.cycles + per_byte * (o.weight_bytes + workers * o.scratch_bytes))
+                for options in choices
+            ]
+            scratch = max((option.scratch_bytes for option in chosen), default=0)
+            held = workers * scratch + sum(option.weight_bytes for option in chosen)
+            if fixed + held <= budget:
+                break
+        cycles = count * (sum(option.cycles for option in chosen) + other_cycles)
+        remaining = iter(chosen)
+        options = tuple(next(remaining) if step.layer else None for step in steps)
+        ways = [
+            str(option.method.algorithm) if option else step.kind for step, option in zip(steps, options, strict=True)
+        ]
+        return Plan(
+            size=request.size[1:],
+            tile=tile[1:],
+            patches=request.size[0],
+            batch=tile[0],
+            threads=request.threads,
+            workers=workers,
+            layers=tuple(zip((step.node.name for step in steps), ways, strict=True)),
+            memory=fixed + held,
+            budget=budget,
+            cycles=cycles + _CYCLES_PER_BYTE * (workers * arena + held),
+            cycles_unbounded=fastest + count * other_cycles,
+            layout=self.layout,
+            options=options,
+            arena_bytes=arena,
+            scratch_bytes=scratch,
+        )
+
+
+def multiply_adds_of(plan: Plan) -> int:
+    """The convolutions' direct work under a plan, halos included."""
+    assert plan.layout
+    return plan.tiles * multiply_adds(plan.layout.graph, plan.layout.sizes((plan.batch, *plan.tile)))
+
+
+def _tiles(request: Request, workers: int) -> Iterator[Shape]:
+    """From large to small, tiles that are as square as the output allows and divide it evenly among the workers."""
+    size = request.size
+    if request.tile:
+        yield tuple(map(min, request.tile, size))
+        return
+    side, previous, longest = float(max(size)), None, size.index(max(size))
+    while previous != (1,) * len(size):
+        counts = [ceil_div(length, max(int(side), 1)) for length in size]
+        if math.prod(counts) * request.repeats < 8 * workers:
+            counts[longest] = round_up(
+                counts[longest], workers // math.gcd(workers, math.prod(counts) // counts[longest])
+            )
+        tile = tuple(map(ceil_div, size, counts))
+        if tile != previous and math.prod(tile) <= _MOST_TILE_PIXELS:
+            yield tile
+        side, previous = side / 1.15, tile
