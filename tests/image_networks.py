@@ -144,6 +144,15 @@ IMAGE_FORWARDS = {
     "atrous": lambda m, x: F.conv2d(m.a(x), m.b.weight, None, (1, 2), 12, (12, 3)),
     "channels last": lambda m, x: m.fc(F.layer_norm(m.a(x).permute(0, 2, 3, 1), [16])).permute(0, 3, 1, 2),
     "gate": lambda m, x: (y := m.a(x)) * y[:, 3:4].sigmoid() - torch.minimum(*y.chunk(2, 1)).repeat(1, 2, 1, 1),
+    "tiny maps": lambda m, x: F.conv2d(F.max_pool2d(m.a(x), (20, 5)), m.b.weight, None, 1, (2, 9), (2, 9)),
+    "channel shuffle": lambda m, x: m.b(
+        (y := m.a(x)).view(len(y), 2, 8, *y.shape[2:]).transpose(1, 2).reshape(y.shape)
+    ),
+    "own pixel shuffle": lambda m, x: (
+        (y := m.a(x)).unflatten(1, (2, 4, 2)).permute(0, 2, 4, 3, 5, 1).reshape(len(y), 4, 74, 86)
+    ),
+    "padded channels": lambda m, x: F.pad(x, (1, 0, 0, 1, 4, 9), value=0.5) + F.pad(m.a(x), (0, 1, 1, 0)),
+    "chained arithmetic": lambda m, x: ((y := m.a(x))[:, 3:8] - y[:, 9:10]) * y[:, 11:] / (3 + y[:, :5].abs()),
     "softmax": lambda m, x: m.a(x).softmax(1),
 }
 WHOLE_IMAGE_FORWARDS = {

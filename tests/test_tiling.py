@@ -87,7 +87,7 @@ def _writes_through_a_view(m, x):
         (lambda m, x: m.a(x).softmax(2), "other than the channels"),
         (lambda m, x: F.adaptive_avg_pool2d(m.a(x), 6), "windows that differ"),
         (lambda m, x: m.fc(m.a(x).mean((2, 3))), "a patch network needs its patch"),
-        (lambda m, x: [m.a(x)], "returns a list"),
+        (lambda m, x: [m.a(x), x], "returns a list of 2 tensors"),
         (lambda m, x: m.b(x), "layer 'b' .* does not run on 3-channel images of 20x20"),
         (_writes_through_a_view, "in place through a view"),
     ],

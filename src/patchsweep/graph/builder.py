@@ -1,5 +1,6 @@
 """Build a graph from traced tensors, turning any reshaping and slicing between layers into crops and selections."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchsweep.geometry import Shape
+from patchsweep.geometry import Shape, times
 from patchsweep.graph.table import Node, Window
 
 BATCH = 2  # two example patches show whether an operation mixes them
@@ -131,6 +132,31 @@ class Builder:
         if size == order.shape[2:]:
             return found
         return self.add("resize", found, size=tuple(order.shape[2:]), options={"mode": "nearest"})
+
+    def merged(self, value: Traced, shape: Shape) -> int | None:
+        """The node for a view with split channels, reshaped so that some of them join each axis as its fine steps."""
+        node, order = self.nodes[value.node], value.positions()
+        pixels, axes = math.prod(node.size), [*zip(order.shape[1:], order.stride()[1:], strict=True)]
+        axes = [(count, stride) for count, stride in axes if count > 1]
+        whole = [(count, math.prod(node.size[axis + 1 :])) for axis, count in enumerate(node.size)]
+        if order.storage_offset() or min(node.size) == 1 or [axis for axis in axes if axis[1] < pixels] != whole:
+            return None
+        cuts = [0, *map(axes.index, whole), len(axes)]
+        channels, *blocks = (axes[start + bool(n) : stop] for n, (start, stop) in enumerate(itertools.pairwise(cuts)))
+        stride = tuple(math.prod(count for count, _ in block) for block in blocks)
+        if shape[2:] != times(node.size, stride) or any(step % pixels for _, step in axes if step >= pixels):
+            return None
+        picks = [np.arange(count) * (step // pixels) for count, step in itertools.chain(*blocks, channels)]
+        return self.shuffle(self.select(value.node, sum(np.ix_(*picks), np.zeros(1, int)).ravel()), stride)
+
+    def shuffle(self, node: int, stride: Shape) -> int:
+        source = self.nodes[node]
+        channels, size = source.channels // math.prod(stride), times(source.size, stride)
+        return (
+            node
+            if size == source.size
+            else self.add("shuffle", node, channels=channels, size=size, window=self.point(stride=stride))
+        )
 
     def _as_vector(self, node: int, channel: np.ndarray, places: np.ndarray) -> int:
         offset, size = places.min(1), tuple(map(int, np.ptp(places, axis=1) + 1))

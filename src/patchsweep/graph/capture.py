@@ -17,7 +17,7 @@ from patchsweep.errors import ArgumentError, LayerError
 from patchsweep.geometry import Shape, minus, per_axis, show_shape
 from patchsweep.graph.builder import BATCH, Traced, Unshareable
 from patchsweep.graph.operators import evaluate
-from patchsweep.graph.sources import bind
+from patchsweep.graph.sources import bind, tensors_in
 from patchsweep.graph.table import MOST_VALUES, Graph
 from patchsweep.graph.tracer import ImageTracer, Tracer
 
@@ -56,9 +56,11 @@ def _run(net: nn.Module, tracer: Tracer, example: Tensor, inputs: str) -> Tensor
         given = f"{example.shape[1]}-channel {inputs} of {show_shape(example.shape[2:])}"
         past_input = any(node.op == "conv" for node in tracer.builder.nodes)
         raise DoesNotRun(f"{tracer.place()} does not run on {given}: {error}", past_input) from None
-    if not isinstance(output, Tensor):
-        raise DoesNotRun(f"{tracer.place()} returns a {type(output).__name__}, but one tensor is needed")
-    return output
+    if len(outputs := tensors_in(output)) != 1:  # torchvision wraps its one map in a dict
+        raise DoesNotRun(
+            f"{tracer.place()} returns a {type(output).__name__} of {len(outputs)} tensors, but one is needed"
+        )
+    return outputs[0]
 
 
 def _finish(tracer: Tracer, output: Tensor, as_output: Callable[[Traced], Traced]) -> Graph:

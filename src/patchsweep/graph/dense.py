@@ -20,12 +20,12 @@ from patchsweep.graph.operators import evaluate
 from patchsweep.graph.reach import Reach
 from patchsweep.graph.rules.registry import OWN_STATISTICS
 from patchsweep.graph.sources import bind, follow_mode
-from patchsweep.graph.table import PLACED, Graph, Node, Window
+from patchsweep.graph.table import Graph, Node, Window
 
 _REASONS = {
     "pad": "pads inside the patch (by padding or ceil_mode), so its border depends on where the patch lies",
     **dict.fromkeys(("spread", "shuffle", "resize"), "upsamples inside the patch"),
-    "group_norm": OWN_STATISTICS,
+    "statistics": OWN_STATISTICS,
 }
 _WINDOWED = ("conv", "max_pool", "sum_pool", "crop", "unfold")
 
@@ -37,7 +37,7 @@ def _needed_sizes(graph: Graph) -> list[Shape]:
 
 def _refuse_placed(graph: Graph) -> None:
     for node in graph.nodes:
-        if node.op in PLACED:
+        if node.op in _REASONS:
             is_summary = node.op == "resize" and math.prod(graph.nodes[node.inputs[0]].size) == 1
             reason = (
                 "combines a summary of the whole patch with each of its pixels" if is_summary else _REASONS[node.op]

@@ -83,6 +83,9 @@ def _max_pool(node: Node, x: Tensor) -> Tensor:
 def _sum_pool(node: Node, x: Tensor) -> Tensor:
     """PyTorch's average pooling has no dilation. Summing one axis at a time also takes fewer additions."""
     window = node.window
+    if max(window.dilation) == 1:
+        average = getattr(functional, f"avg_pool{x.ndim - 2}d")(x, window.kernel, window.stride)
+        return average * (node.options["scale"] * math.prod(window.kernel))
     for axis, (kernel, stride, dilation) in enumerate(zip(window.kernel, window.stride, window.dilation, strict=True)):
         x = x.unfold(axis + 2, (kernel - 1) * dilation + 1, stride)[..., ::dilation].sum(-1)
     return x * node.options["scale"]
@@ -113,6 +116,13 @@ def _resize(node: Node, x: Tensor) -> Tensor:
     factors = node.options.get("factors")
     size = None if factors else node.size
     return functional.interpolate(x, size, factors, node.options["mode"], node.options.get("align_corners"))
+
+
+def _statistics(node: Node, x: Tensor) -> Tensor:
+    """For each channel of a whole map, its group's mean; then for each, 1 / sqrt(variance + eps)."""
+    variance, mean = torch.var_mean(x.unflatten(1, (node.options["groups"], -1)), [*range(2, x.ndim + 1)], correction=0)
+    both = torch.cat([mean, (variance + node.options["eps"]).rsqrt()], 1)
+    return both.repeat_interleave(x.shape[1] // node.options["groups"], 1).view(len(x), -1, *node.size)
 
 
 def _batch_norm(node: Node, x: Tensor) -> Tensor:
@@ -155,7 +165,7 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "spread": _spread,
     "shuffle": _shuffle,
     "resize": _resize,
-    "group_norm": lambda node, x: functional.group_norm(x, node.options["groups"], eps=node.options["eps"]),
+    "statistics": _statistics,
 }
 
 

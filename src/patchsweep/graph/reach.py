@@ -76,7 +76,7 @@ class Reach:
         self.lookups = {
             number: [_lookup(node, axis, count) for axis, count in enumerate(graph.nodes[node.inputs[0]].size)]
             for number, node in enumerate(graph.nodes)
-            if node.op in PLACED and node.op != "group_norm"
+            if node.op in PLACED
         }
 
     def _spans(self, axis: int, start: Any, stop: Any) -> list[tuple[Any, Any]]:
@@ -85,9 +85,7 @@ class Reach:
         spans: dict[int, tuple[Any, Any]] = {len(nodes) - 1: (start, stop)}
         for number in range(len(nodes) - 1, 0, -1):
             node, window, (start, stop) = nodes[number], nodes[number].window, spans[number]
-            if node.op == "group_norm":
-                start, stop = spans[number] = start * 0, stop * 0 + node.size[axis]
-            elif number in self.lookups:
+            if number in self.lookups:
                 start, stop = _extremes(self.lookups[number][axis].index, *np.atleast_1d(start, stop))
             else:
                 step, offset = window.stride[axis], window.offset[axis]

@@ -15,8 +15,8 @@ from patchsweep.graph.table import MOST_VALUES, PLACED, Graph, Node, Window
 
 MOST_NODES = 10_000
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-_CHANGE_CHANNELS = ("conv", "concat", "select", "unfold", "shuffle")
-_HAVE_WINDOWS = ("conv", "max_pool", "sum_pool", "crop", "unfold", "pad", "spread", "shuffle")
+_CHANGE_CHANNELS = ("conv", "concat", "select", "unfold", "shuffle", "statistics")
+_HAVE_WINDOWS = ("conv", "max_pool", "sum_pool", "crop", "unfold", "pad", "spread", "shuffle", "statistics")
 
 
 def to_data(graph: Graph, tensors: dict[str, Tensor], prefix: str = "") -> list[dict[str, Any]]:
@@ -68,6 +68,8 @@ def _fits_its_input(node: Node, size: Shape) -> bool:
             return all(map(operator.ge, node.size, plus(size, window.padding)))
         case "spread":
             return all(after == (before - 1) * step + 1 for after, before, step in every)
+        case "statistics":
+            return window == Window.of(size)
         case "shuffle":
             return node.size == times(size, window.stride)
         case "resize":

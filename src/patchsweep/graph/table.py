@@ -9,7 +9,7 @@ from patchsweep.geometry import Region, Shape
 MOST_VALUES = 1 << 28  # in one patch, and in all of its maps together if a model file is to hold them
 
 # What these operations give at a pixel depends on where the pixel lies in its map. They read their input whole.
-PLACED = ("pad", "spread", "shuffle", "resize", "group_norm")
+PLACED = ("pad", "spread", "shuffle", "resize")
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ _VIEWS = {
     *("permute", "transpose", "movedim", "getitem", "narrow", "select", "chunk", "split", "unbind", "flip"),
     "expand_as",
 }
-_COPIES = {"contiguous", "clone", "to", "float", "double", "type", "type_as", "cpu"}
+_COPIES = {"contiguous", "clone", "to", "float", "double", "type", "type_as", "cpu", "as_tensor"}
 _READS_VALUES = {
     "__bool__",
     "__int__",
@@ -188,10 +188,18 @@ class ImageTracer(Tracer):
         return func(*map_leaves(without_values, args), **map_leaves(without_values, kwargs))
 
     def viewed(self, value: Traced, view: Callable[[Tensor], Any]) -> list[Traced]:
-        """A copy that only picks channels, as from BGR to RGB, is recognised on a tiny map."""
+        """Only a view can be read off its strides, so a copy must be one of two kinds.
+
+        It may merge the axes of a view, as shuffles do. Or it may pick channels, which shows on a tiny map.
+        """
         results, builder = super().viewed(value, view), self.builder
         shape, cells = results[0].shape, 2**builder.rank
-        if builder.is_view(results[0]) or shape[2:] != value.shape[2:] or len(shape) != builder.rank + 2:
+        if builder.is_view(results[0]) or not builder.is_view(value) or len(shape) != builder.rank + 2:
+            return results
+        if len(value.shape) > len(shape):
+            merged = builder.merged(value, shape)
+            return results if merged is None else [builder.traced(merged, shape)]
+        if shape[2:] != value.shape[2:]:
             return results
         tiny = torch.arange(BATCH * value.shape[1] * cells).view(BATCH, -1, *[2] * builder.rank)
         picked = view(tiny)

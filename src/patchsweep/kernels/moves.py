@@ -58,6 +58,7 @@ class Part:
     cells: int = 1
     scale: float = 1.0
     fill: float | None = None  # the value of the holes, if it has any
+    is_repeated: bool = False  # one channel of the map stands for all
     combine: str | None = None  # with the part before; otherwise its channels follow that part's
 
 
@@ -88,7 +89,10 @@ def gather(
         offset, energy = entry & (HOLE - 1), Variable(emit.vector(0.0))
 
         def copy(channel: Int | int) -> None:
-            value = _pool(part.pool, [(cell + offset + channel).load() for cell in sources]) * part.scale
+            cells = [
+                (at + offset).broadcast() if part.is_repeated else (at + offset + channel).load() for at in sources
+            ]
+            value = _pool(part.pool, cells) * part.scale
             if guard:
                 gain = (gains + channel).load()
                 weighted = (gain < 0).choose(0.0, value * gain) if part.channels % LANES else value * gain

@@ -205,7 +205,7 @@ class Emitter:
         return Int(self.builder, self.builder.ptrtoint(constant, _INT))
 
     @contextmanager
-    def loop(self, stop: Int | int, step: int = 1) -> Iterator[Int]:
+    def loop(self, stop: Int | int, step: Int | int = 1) -> Iterator[Int]:
         """Count from 0. LLVM may not unroll it: the callers unroll what pays, and compile far sooner."""
         index = Variable(self.integer(0))
         with self.repeat(lambda: index.value < stop):

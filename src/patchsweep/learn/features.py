@@ -195,7 +195,7 @@ class _Job:
                 rows = slice(first, min(first + table.chunks[0], len(chosen)))
                 values, places = read(rows), np.unravel_index(chosen.places[rows], size)
                 values[missing(pixels.reshape(len(pixels), -1)[:, chosen.places[rows]])] = np.nan
-                table[rows] = values
+                table[rows, :] = values
                 picture.paint(tuple(place // picture.step for place in places), values.T)
         return len(chosen), picture
 

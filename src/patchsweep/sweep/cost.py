@@ -129,6 +129,8 @@ def moving_cycles(pixels: int, results: int, map_bytes: int, arena_bytes: int, t
 
 def torch_cycles(node: Node) -> float:
     """For one pixel of a step that is no fused layer."""
+    if node.op in ("statistics", "sum_pool") and "whole" in node.options:
+        return node.channels * math.prod(node.window.kernel) / 4
     work = node.tensors["weight"].numel() / 8 if node.op == "conv" else node.channels * math.prod(node.window.kernel)
     return work + 8 * node.channels
 

@@ -1,6 +1,7 @@
 """Run plans on tiles, on this machine's processor."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from patchsweep.graph.table import Node
 from patchsweep.kernels.copies import bind_resize
 from patchsweep.kernels.layer import PreparedLayer
 from patchsweep.kernels.memory import aligned_zeros
+from patchsweep.kernels.moments import channel_moments
 from patchsweep.kernels.threads import share
 from patchsweep.kernels.weights import PackedWeights
 from patchsweep.sweep.layout import Layout, Maps, Slot, arena_length
@@ -38,12 +40,12 @@ def _channel_first(pixels: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(pixels).movedim(-1, 1)
 
 
-def _run_in_torch(node: Node, sources: list[np.ndarray], target: np.ndarray) -> None:
+def _run_in_torch(node: Node, sources: list[np.ndarray], target: np.ndarray, threads: int) -> None:
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         _channel_first(target).copy_(OPERATORS[node.op](node, *map(_channel_first, sources)))
 
 
-def _concatenate(sources: list[np.ndarray], target: np.ndarray, threads: int) -> None:
+def _concatenate(node: Node, sources: list[np.ndarray], target: np.ndarray, threads: int) -> None:
     """Straight into the target: PyTorch would take these strided maps through a channel-first copy."""
     size = target.shape[:-1]
     band = [min(ceil_div(_BAND_BYTES, stride), count) for stride, count in zip(target.strides[:2], size, strict=False)]
@@ -54,6 +56,21 @@ def _concatenate(sources: list[np.ndarray], target: np.ndarray, threads: int) ->
             np.concatenate([source[band] for source in sources], -1, target[band])
 
     share(copy_bands, threads)
+
+
+def _summarise(node: Node, sources: list[np.ndarray], target: np.ndarray, threads: int) -> None:
+    with np.errstate(invalid="ignore", over="ignore"):
+        moments = channel_moments(sources[0], threads)
+        if node.op == "sum_pool":
+            result = moments[0] * (node.options["scale"] * math.prod(node.window.kernel))
+        else:
+            mean, square = moments.reshape(2, len(target), node.options["groups"], -1).mean(-1)
+            gain = ((square - mean**2).clip(0) + node.options["eps"]) ** -0.5
+            result = np.hstack([mean, gain]).repeat(moments.shape[-1] // node.options["groups"], 1)
+        target[...] = result.reshape(target.shape)
+
+
+_ACTIONS = {"torch": _run_in_torch, "copy": _concatenate, "sums": _summarise}
 
 
 @dataclass
@@ -88,10 +105,7 @@ class _Prepared:
                 actions.append(bind_resize(*maps.taps(step), target, team))
             else:
                 views = [maps.view(read, maps.under(step)) for read in step.reads]
-                copy = functools.partial(_concatenate, views, target, team)
-                actions.append(
-                    copy if step.kind == "copy" else functools.partial(_run_in_torch, step.node, views, target)
-                )
+                actions.append(functools.partial(_ACTIONS[step.kind], step.node, views, target, team))
         first, last = maps.stored[0], maps.view(self.layout.result, tile)
 
         def program(task: Task) -> None:

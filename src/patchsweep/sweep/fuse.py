@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from patchsweep.graph.operators import RESIZE_TAPS
-from patchsweep.graph.table import Graph, Node, Window
+from patchsweep.graph.table import PLACED, Graph, Node, Window
 from patchsweep.kernels.fused import Finish, FusedLayer
 from patchsweep.kernels.moves import Part
 from patchsweep.kernels.vector import LANES
@@ -34,17 +34,18 @@ class Read:
     part: Part
     through: tuple[int, ...] = ()
     is_plain: bool = True  # a strided slice of the map
+    first_channel: int = 0
 
     def then(self, number: int, is_plain: bool = False, **changes: object) -> "Read":
         part = replace(self.part, **changes)  # type: ignore[arg-type]
-        return Read(self.node, part, (*self.through, number), self.is_plain and is_plain)
+        return replace(self, part=part, through=(*self.through, number), is_plain=self.is_plain and is_plain)
 
 
 @dataclass(frozen=True)
 class Step:
     """Computes the map of node `output` by sliding `window` over `reads`. `node` names it."""
 
-    kind: Literal["kernel", "resize", "copy", "torch"]
+    kind: Literal["kernel", "resize", "sums", "copy", "torch"]
     node: Node
     output: int
     reads: tuple[Read, ...]
@@ -115,12 +116,35 @@ class _Fuser:
     def single(self, number: int) -> Read:
         return (self.reads[number] if len(self.reads[number]) == 1 else self.stored(number))[0]
 
+    def combined(self, node: Node) -> list[Read]:
+        """The parts that give arithmetic on two maps."""
+        reads, last = self.reads[node.inputs[0]], node.inputs[1]
+        first = reads if reads[-1].part.combine else [self.single(node.inputs[0])]
+        return [*first, replace(read := self.single(last), part=replace(read.part, combine=node.options["function"]))]
+
+    def feeds_arithmetic(self, number: int) -> bool:
+        """Whether this is arithmetic on two maps that only the first operand of the next such node reads."""
+        readers = self.consumers[number]
+        pair = (self.nodes[each] for each in (number, *readers))
+        are_sums = all(node.op == "arithmetic" and len(node.inputs) == 2 for node in pair)
+        return are_sums and len(readers) == 1 and self.nodes[readers[0]].inputs[0] == number
+
     def read_through(self, number: int) -> list[Read] | None:
         """How to read this node without storing it, if there is a way."""
         node = self.nodes[number]
         source, reads = node.inputs[0], self.reads[node.inputs[0]]
         if node.op == "crop" or number in self.hoisted:
             return [read.then(number, is_plain=True) for read in reads]
+        if node.op == "select" and (steps := set(np.diff(node.options["channels"]).tolist())) in ({0}, {1}, set()):
+            read = self.single(source)
+            first, is_repeated = (
+                node.options["channels"][0] * (not read.part.is_repeated),
+                read.part.is_repeated or 0 in steps,
+            )
+            picked = read.then(number, not is_repeated, channels=node.channels, is_repeated=is_repeated)
+            return [replace(picked, first_channel=read.first_channel + first)]
+        if self.kernels and self.feeds_arithmetic(number):
+            return self.combined(node)
         if node.op == "shuffle":
             return [self.plain(source).then(number, channels=node.channels)]
         if node.op == "spread" or (node.op == "pad" and node.options["mode"] == "constant"):
@@ -153,10 +177,13 @@ class _Fuser:
             )
             return self.stored(node.inputs[0]) if pools_twice else reads, Finish(node.channels, shift=bias_of(node))
         if node.op == "arithmetic" and len(node.inputs) == 2:
-            first, second = map(self.single, node.inputs)
-            combined = replace(second, part=replace(second.part, combine=node.options["function"]))
-            return [first, combined], Finish(node.channels)
+            return self.combined(node), Finish(node.channels)
         return (reads, finish) if (finish := as_finish(node)) else None
+
+    def sums_a_whole_map(self, node: Node) -> bool:
+        """In a dense graph a node of size 1 still has an output for each pixel. A graph with borders is not dense."""
+        has_borders = any(each.op in PLACED for each in self.nodes)
+        return node.op in ("statistics", "sum_pool") and has_borders and max(*node.size, *node.window.dilation) == 1
 
     def following(self, number: int) -> int | None:
         """The only node that reads this one, if it reads nothing else."""
@@ -193,6 +220,8 @@ class _Fuser:
             self.emit_layer(node, self.grow(finishes, number), started[0], finishes)
         elif node.op == "resize":
             self.emit(Step("resize", node, number, (self.plain(node.inputs[0]),), self.point))
+        elif self.kernels and self.sums_a_whole_map(node):
+            self.emit(Step("sums", node, number, (self.plain(node.inputs[0]),), node.window))
         else:
             kind: Literal["copy", "torch"] = "copy" if node.op == "concat" else "torch"
             self.emit(Step(kind, node, number, tuple(map(self.plain, node.inputs)), node.window))

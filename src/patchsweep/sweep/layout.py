@@ -109,7 +109,7 @@ class Maps:
         for axis, (start, count) in enumerate(zip(region.start, region.shape, strict=True)):
             first, second = self._trace(read, axis, np.array([start, start + 1]))[0].tolist()
             slices.append(slice(first, first + (count - 1) * (second - first) + 1, second - first))
-        return self.stored[read.node][(slice(None), *slices)]
+        return self.stored[read.node][:, *slices, read.first_channel : read.first_channel + read.part.channels]
 
     def source(self, step: Step, read: Read) -> Source:
         """The tables by which a kernel gathers one part of its input."""
@@ -124,7 +124,7 @@ class Maps:
                 steps = times(node.window.dilation, strides)
                 cells = [np.arange(taps) * step for taps, step in zip(node.window.kernel, steps, strict=True)]
             strides = times(strides, node.window.stride)
-        return Source(stored.ctypes.data, offsets, outer_sum(cells), outer_sum(cells[:-1]))
+        return Source(stored.ctypes.data + 4 * read.first_channel, offsets, outer_sum(cells), outer_sum(cells[:-1]))
 
     def taps(self, step: Step) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
         """The input of a resizing step, and the indices in it and weights for each axis of the output."""

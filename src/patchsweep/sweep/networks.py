@@ -1,6 +1,7 @@
 """The two kinds of network that a sweeper takes, each with the planners for the ways that it can run."""
 
 import functools
+import math
 from typing import Any
 
 from torch import nn
@@ -10,13 +11,22 @@ from patchsweep.geometry import Shape
 from patchsweep.graph.capture import DoesNotRun, capture, capture_image
 from patchsweep.graph.dense import rewrite, why_unshareable
 from patchsweep.graph.edits import fold_repeats, thinned
+from patchsweep.graph.operators import evaluate
 from patchsweep.graph.sources import frozen, snapshot
 from patchsweep.graph.table import Graph
 from patchsweep.graph.tracer import ReadsValues
-from patchsweep.sweep.opaque import OpaqueNetwork
+from patchsweep.sweep.layout import Layout
 from patchsweep.sweep.planner import Planner
+from patchsweep.sweep.torch_batches import TorchBatches
 
 _MOST_SIZES = 16
+
+
+def _suits_the_kernels(layout: Layout) -> bool:
+    """Not if many of its pixels leave most of a vector empty, or must be copied to PyTorch's operators and back."""
+    steps = [(step, layout.graph.nodes[step.output]) for step in layout.steps]
+    unsuited = sum(math.prod(node.size) for step, node in steps if step.kind == "torch" or node.channels < 4)
+    return 5 * unsuited <= sum(math.prod(node.size) for _, node in steps)
 
 
 class PatchNetwork:
@@ -28,15 +38,17 @@ class PatchNetwork:
     def __init__(self, net: nn.Module | Graph, channels: int, patch: Shape, repeats: Shape, method: str) -> None:
         self.channels, self.patch, self._method = channels, patch, method
         self._dense: dict[Shape, Planner] = {}
-        self.opaque: OpaqueNetwork | None = None
         try:
             graph = net if isinstance(net, Graph) else snapshot(capture(net, len(repeats) or channels, patch), net)
         except DoesNotRun:
             raise
         except LayerError as refusal:
             assert isinstance(net, nn.Module)
-            self.opaque = OpaqueNetwork(net, channels, patch, repeats, may_batch=not isinstance(refusal, ReadsValues))
-            self.features, self.unshared = self.opaque.features, str(refusal)
+            net, may_batch = frozen(net), not isinstance(refusal, ReadsValues)
+            self.batches = TorchBatches(
+                net, type(net).__name__, net.state_dict().values(), channels, patch, repeats, may_batch
+            )
+            self.features, self.unshared = self.batches.features, str(refusal)
             return
         if len(repeats) not in (0, graph.channels):
             raise ArgumentError(f"the recipe has {len(repeats)} channels, but the network takes {graph.channels}")
@@ -49,8 +61,12 @@ class PatchNetwork:
         return self._dense[stride]
 
     @functools.cached_property
-    def batches(self) -> Planner | OpaqueNetwork:
-        return self.opaque or Planner(self.graph, self._method)
+    def batches(self) -> Planner | TorchBatches:
+        planner, graph = Planner(self.graph, self._method), self.graph
+        if self._method != "auto" or not self.unshared or _suits_the_kernels(planner.layout):
+            return planner
+        weights = (node.tensors for node in graph.nodes)
+        return TorchBatches(functools.partial(evaluate, graph), "the network", weights, graph.channels, graph.patch)
 
 
 class ImageNetwork:

@@ -20,6 +20,7 @@ from patchsweep.sweep.plan import Plan
 from patchsweep.sweep.planner import Planner, Request, multiply_adds_of
 from patchsweep.sweep.reader import Reader
 from patchsweep.sweep.sparse import Chosen, boxes_to_sweep
+from patchsweep.sweep.torch_batches import TorchBatches
 
 _MOST_PLANNED_PATCHES = 4096
 _BATCHES_A_BLOCK = 8
@@ -250,8 +251,8 @@ class Pass:
                 served = slice(*patch_of.searchsorted([first, first + size]))
                 sinks.append(_RowSink(out, numbers[served], patch_of[served, None], (first,), self.features))
                 tasks.append(Task(point, reader.patches(corners[first : first + size], under.shape), sinks[-1]))
-            if network.opaque:
-                sinks[0](np.ascontiguousarray(network.opaque(tasks[0].pixels)), 1)
+            if isinstance(network.batches, TorchBatches):
+                sinks[0](np.ascontiguousarray(network.batches(tasks[0].pixels)), 1)
             else:
                 self.engine.run(plan, tasks)
             yield sum(sink.finish() for sink in sinks)

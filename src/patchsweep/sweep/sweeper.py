@@ -206,7 +206,7 @@ class Sweeper:
             block = even_block(region.shape, block_bytes / 4 / features)
             count = math.prod(map(ceil_div, region.shape, block))
             for part in region.tiles(block):
-                values = np.empty((features, *part.shape), np.float32)
+                values = self._results.new((features, *part.shape), torch.get_num_threads(), block_bytes)
                 for each, reader, own in self._each_scale(image, passes):
                     for _ in each.regions(reader, each.plan(block, count), part, values[own]):
                         pass

@@ -20,6 +20,7 @@ from patchsweep.graph.rules.registry import (
     source_of,
 )
 from patchsweep.graph.sources import Derived
+from patchsweep.graph.table import Window
 
 
 @rule("batch_norm")
@@ -118,8 +119,16 @@ def _group_norm(
     builder: Builder, shape: Shape, input: Traced, num_groups: int, weight: Any = None, bias: Any = None,
     eps: float = 1e-5,
 ) -> Traced:  # fmt: skip
-    result = per_pixel(builder, "group_norm", input, options={"groups": num_groups, "eps": eps, "whole": True})
-    return _scaled(builder, result, weight, bias, len(shape) - 2)
+    node = builder.as_map(input)
+    count, size, options = shape[1], builder.nodes[node].size, {"groups": num_groups, "eps": eps, "whole": True}
+    both = builder.add(
+        "statistics", node, channels=2 * count, size=(1,) * len(size), window=Window.of(size), options=options
+    )
+    halves = (builder.select(both, np.arange(first, first + count)) for first in (0, count))
+    mean, gain = (builder.add("resize", half, size=size, options={"mode": "nearest"}) for half in halves)
+    for name, other in (("sub", mean), ("mul", gain)):
+        node = builder.add("arithmetic", node, other, options={"function": name, "reversed": False})
+    return _scaled(builder, builder.traced(node, shape), weight, bias, len(shape) - 2)
 
 
 @rule("instance_norm")

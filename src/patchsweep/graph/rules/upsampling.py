@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchsweep.geometry import Shape, ceil_div, plus, times
+from patchsweep.geometry import Shape, ceil_div, plus
 from patchsweep.graph.builder import Builder, Traced, Unshareable
 from patchsweep.graph.operators import RESIZE_TAPS
 from patchsweep.graph.rules.registry import Constant, ranks, rule, source_of
@@ -51,21 +51,15 @@ def _conv_transpose(
     tensors = {"weight": Derived(_by_phase, (weights, stride))}
     tensors["bias"] = None if bias is None else Derived(torch.tile, (biases, (phases,)))
     taps, fields = kernel // stride, {"channels": shape[1] * phases, "options": options, "tensors": tensors}
-    node = _shuffled(builder, slide(builder, "conv", node, blocks, {"kernel": taps}, taps - 1, **fields), stride)
+    node = builder.shuffle(slide(builder, "conv", node, blocks, {"kernel": taps}, taps - 1, **fields), stride)
     return builder.traced(builder.crop(node, shape[2:], offset=padding), shape)
-
-
-def _shuffled(builder: Builder, node: int, stride: Shape) -> int:
-    source = builder.nodes[node]
-    channels, size = source.channels // math.prod(stride), times(source.size, stride)
-    return builder.add("shuffle", node, channels=channels, size=size, window=builder.point(stride=stride))
 
 
 @rule("pixel_shuffle")
 def _pixel_shuffle(builder: Builder, shape: Shape, input: Traced, upscale_factor: int) -> Traced:
     by_phase = np.arange(input.shape[1]).reshape(shape[1], -1).T.ravel()
     node = builder.select(spatial_map(builder, input, shape), by_phase)
-    return builder.traced(_shuffled(builder, node, (upscale_factor,) * 2), shape)
+    return builder.traced(builder.shuffle(node, (upscale_factor,) * 2), shape)
 
 
 @rule("pixel_unshuffle")

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from patchsweep.geometry import Shape, minus, plus
+from patchsweep.geometry import Region, Shape, minus, plus
 from patchsweep.graph.builder import BATCH, Builder, Traced, Unshareable
 from patchsweep.graph.rules.registry import RULES, Constant, per_pixel, ranks, rule, source_of
 from patchsweep.graph.sources import Derived
 from patchsweep.graph.table import Window
+
+_ONES = {"function": "ones_like", "arguments": {}}
 
 
 def sizes_of(builder: Builder, value: Any) -> Shape:
@@ -47,12 +49,20 @@ def slide(
 def _pad(name: str, builder: Builder, shape: Shape, input: Traced, pad: Any, *others: Any, **named: Any) -> Traced:
     given = dict(zip(("mode", "value") if name == "pad" else ("value",), others, strict=False)) | named
     pairs = np.array([*pad, *[0, 0] * len(shape)], int).reshape(-1, 2)[: len(shape)][::-1]
-    if pairs[:2].any():
-        raise Unshareable("pads the channels")
+    if pairs[0].any() or pairs[1].min() < 0 or (pairs[1].any() and len(shape) != builder.rank + 2):
+        raise Unshareable("pads an axis that is neither the channels nor the pixels")
     node, (before, after) = spatial_map(builder, input, shape), pairs[2:].T
     size = tuple((before.clip(0) + builder.nodes[node].size + after.clip(0)).tolist())
     node = _padded(builder, node, tuple(before.clip(0)), size, given.get("mode", "constant"), given.get("value") or 0)
-    return builder.traced(builder.crop(node, shape[2:], offset=(-before).clip(0)), shape)
+    node = builder.crop(node, shape[2:], offset=(-before).clip(0))
+    if pairs[1].any():
+        ones = builder.add("elementwise", builder.select(node, np.zeros(1, int)), options=_ONES)
+        filling = RULES["mul"](
+            builder, (BATCH, 1, *shape[2:]), builder.traced(ones, (BATCH, 1, *shape[2:])), given.get("value") or 0
+        )
+        front, back = ([builder.select(filling.node, np.zeros(count, int))] if count else [] for count in pairs[1])
+        node = builder.add("concat", *front, node, *back, channels=shape[1])
+    return builder.traced(node, shape)
 
 
 @rule(*ranks("conv{}d"))
@@ -63,9 +73,18 @@ def _conv(
     tensors, kernel = {"weight": source_of(weight), "bias": source_of(bias)}, weight.shape[2:]
     if isinstance(padding, str):
         padding = 0 if padding == "valid" else np.multiply(np.subtract(kernel, 1), dilation) // 2
+    source, before = spatial_map(builder, input, shape), np.array(sizes_of(builder, padding))
+    # On a very small map the outer taps read nothing but zeros, so they are left out.
+    first = (-((np.subtract(shape[2:], 1) * stride - before) // dilation)).clip(0)
+    stop = np.minimum((before + input.shape[2:] - 1) // dilation + 1, kernel)
+    if (stop > first).all() and (stop - first < kernel).any():
+        tensors["weight"] = Derived(
+            torch.Tensor.__getitem__, (tensors["weight"], Region(tuple(first), tuple(stop)).index)
+        )
+        kernel, before = stop - first, before - first * dilation
     window = {"kernel": kernel, "stride": stride, "dilation": dilation}
     fields = {"channels": shape[1], "options": {"groups": groups}, "tensors": tensors}
-    node = slide(builder, "conv", spatial_map(builder, input, shape), shape[2:], window, padding, **fields)
+    node = slide(builder, "conv", source, shape[2:], window, before, **fields)
     return builder.traced(node, shape)
 
 
@@ -120,7 +139,7 @@ def _average_pool(
     if divisor_override or (counted == before and min(minus(size, reads.stop)) >= 0):
         return builder.traced(node, shape)
     # The windows at the border count fewer pixels, so the result is divided by the same pooling of ones.
-    ones = builder.add("elementwise", source, options={"function": "ones_like", "arguments": {}})
+    ones = builder.add("elementwise", source, options=_ONES)
     ones = _padded(builder, ones, counted, size, value=1)
     share = slide(builder, "sum_pool", ones, shape[2:], window, minus(before, counted), options={"scale": scale})
     return builder.traced(builder.add("arithmetic", node, share, options={"function": "div", "reversed": False}), shape)
@@ -159,6 +178,8 @@ def _reduce(name: str, builder: Builder, shape: Shape, input: Traced, dim: Any =
         axes = set(range(2, builder.rank + 2))
     count = math.prod(input.shape[axis] for axis in axes)
     scale = 1 / count if name == "mean" else 1.0
+    if count == 1:
+        return input.rearranged(input.positions().reshape(shape))
     if axes == {1} and "max" not in name:
         tensors = {"weight": torch.full((1, count) + (1,) * builder.rank, scale, dtype=torch.float64)}
         result = per_pixel(builder, "conv", input, channels=1, options={"groups": 1}, tensors=tensors)

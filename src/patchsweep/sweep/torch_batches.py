@@ -1,16 +1,17 @@
-"""Run a patch network that the layer graph can't hold on batches of patches, through its own `forward`."""
+"""Run batches of patches through PyTorch, for a network that the graph can't hold or that the kernels don't suit."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from patchsweep.errors import ArgumentError
 from patchsweep.geometry import Shape, show_shape
 from patchsweep.graph.capture import DoesNotRun, nearly_equal
-from patchsweep.graph.sources import frozen, tensors_in
+from patchsweep.graph.sources import tensors_in
 from patchsweep.sweep.plan import Plan, show_bytes
 from patchsweep.sweep.planner import Request
 
@@ -31,11 +32,21 @@ class _Meter(TorchFunctionMode):
         return result
 
 
-class OpaqueNetwork:
-    """A private copy of the module, and the fastest way to call it that gives each patch's own result."""
+class TorchBatches:
+    """Finds the fastest way to call `net` that gives each patch's own result."""
 
-    def __init__(self, net: nn.Module, channels: int, patch: Shape, repeats: Shape, may_batch: bool) -> None:
-        self._net, self._repeats, self._layout = frozen(net), list(repeats), torch.contiguous_format
+    def __init__(
+        self,
+        net: Callable[[Tensor], Any],
+        name: str,
+        weights: Iterable[Any],
+        channels: int,
+        patch: Shape,
+        repeats: Shape = (),
+        may_batch: bool = True,
+    ) -> None:
+        self._net, self._name, self._repeats, self._layout = net, name, list(repeats), torch.contiguous_format
+        self._weight_bytes = sum(tensor.nbytes for tensor in tensors_in([*weights]))
         generator, strengths = torch.Generator().manual_seed(0), torch.tensor([1, -3, 0.2]).view(-1, *[1] * len(patch))
         examples = (torch.rand(channels, 3, *patch, generator=generator) * strengths).numpy()
         try:
@@ -43,7 +54,7 @@ class OpaqueNetwork:
                 alone = np.concatenate([self(examples[:, [number]]) for number in range(3)])
         except Exception as error:  # the user's own code may raise anything
             given = f"{len(repeats) or channels}-channel patches of {show_shape(patch)}"
-            raise DoesNotRun(f"{type(net).__name__} does not run on {given}: {error}", past_input=False) from None
+            raise DoesNotRun(f"{name} does not run on {given}: {error}", past_input=False) from None
         self.features, self._patch_bytes = alone.shape[1], max(meter.total // 3, 32 * examples[:, 0].nbytes)
         layouts = [_CHANNELS_LAST.get(len(patch), torch.contiguous_format), torch.contiguous_format]
         self._is_batched = any(self._agrees(layout, examples, alone) for layout in layouts * may_batch)
@@ -60,16 +71,20 @@ class OpaqueNetwork:
     @torch.autocast("cpu", enabled=False)
     def __call__(self, patches: np.ndarray) -> np.ndarray:
         """(C, N, *patch) -> (N, F)."""
-        batch: Tensor = torch.from_numpy(patches.astype(np.float32)[self._repeats or slice(None)]).transpose(0, 1)
-        return self._net(batch.contiguous(memory_format=self._layout)).reshape(len(batch), -1).float().numpy()
+        batch: Tensor = torch.from_numpy(
+            patches.astype(np.float32, copy=False)[self._repeats or slice(None)]
+        ).transpose(0, 1)
+        if len(outputs := tensors_in(self._net(batch.contiguous(memory_format=self._layout)))) != 1:
+            raise ValueError(f"it returns {len(outputs)} tensors, but one is needed")
+        return outputs[0].reshape(len(batch), -1).float().numpy()
 
     def plan(self, request: Request) -> Plan:
-        fixed = request.reserved + sum(tensor.nbytes for tensor in tensors_in([*self._net.state_dict().values()]))
+        fixed = request.reserved + self._weight_bytes
         each, patches = _HIDDEN * self._patch_bytes, request.size[0]
         if request.memory and fixed + each > request.memory:
             needs = f"one patch needs {show_bytes(fixed + each)}"
             raise ArgumentError(f"memory={show_bytes(request.memory)} is too little for this network: {needs}")
         wanted = int(np.clip(_CACHED_BYTES // self._patch_bytes, *_BATCH)) if self._is_batched else 1
         batch, point = max(min(wanted, patches, (request.budget - fixed) // each), 1), request.size[1:]
-        layers = ((type(self._net).__name__, "its own forward"),)
+        layers = ((self._name, "torch"),)
         return Plan(point, point, request.threads, fixed + batch * each, request.budget, 0, layers, patches, batch)
