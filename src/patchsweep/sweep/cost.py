@@ -20,7 +20,8 @@ _FFT_TILES = (8, 10, 12, 14, 16, 20, 24, 32)
 _MOST_TILE_POINTS = 4096
 _L2, _L3 = 900 << 10, 32 << 20
 _LAUNCH = 150_000  # waking the threads and waiting for them
-PATCH_CUTTING = 40_000
+BATCHING = 1.45  # small maps run this much slower than the counts for large ones say
+PATCH_CUTTING = 3000  # and sorting, besides the copy
 STREAMING = 0.25  # cycles for each byte of weights that come from memory to serve only a few pixels
 
 # Rounding error as a share of the largest value is about _ERROR * noise * sqrt(channels). A tile that is `contrast`

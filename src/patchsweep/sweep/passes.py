@@ -118,7 +118,9 @@ class Pass:
     def _patch_cycles(self, patches: int) -> float:
         if isinstance(self.network, ImageNetwork):
             return math.inf
-        return self.batch_plan(patches).cycles / _next_power_of_two(max(patches, 2)) + cost.PATCH_CUTTING
+        return (
+            cost.BATCHING * self.batch_plan(patches).cycles / _next_power_of_two(max(patches, 2)) + cost.PATCH_CUTTING
+        )
 
     def plan(self, size: Shape | None = None, repeats: int = 1) -> Plan:
         """For regions of the output of this size. A long stride may leave patches too little to share."""

@@ -52,6 +52,7 @@ class Plan:
     options: tuple[cost.Option | None, ...] = field(default=(), repr=False)  # for each step that a kernel runs
     arena_bytes: int = 0
     scratch_bytes: int = 0
+    pixel_cycles: float = 0.0  # outside the kernels, for each pixel of a tile's input
     cycles_unbounded: float = 0.0  # with the same tile and any amount of memory for the weights
 
     @property
@@ -91,11 +92,9 @@ class Plan:
             growth = np.divide(layout.graph.nodes[node].size, whole) if layout.reach.is_placed else 1
             return np.ceil((sides - 1) * growth + smallest[node].shape).T
 
-        cycles = cost.set_up_cycles(len(layout.steps), self.threads) + 8 * layout.graph.channels * sides_of(0).prod(0)
+        cycles = cost.set_up_cycles(len(layout.steps), self.threads) + self.pixel_cycles * sides_of(0).prod(0)
         for step, option in zip(layout.steps, self.options, strict=True):
             if step.layer and option:
                 counts = tile_counts(step.layer, option.method.algorithm, (1, *sides_of(step.output)), np.minimum)
                 cycles += np.maximum(math.prod(counts) * option.tile_cycles, option.weight_bytes * cost.STREAMING)
-            else:
-                cycles += cost.torch_cycles(step.node) * sides_of(step.output).prod(0)
         return cycles * pieces.prod(1)

@@ -151,6 +151,7 @@ class Planner:
             budget=budget,
             cycles=cycles + _CYCLES_PER_BYTE * (workers * arena + held),
             cycles_unbounded=fastest + count * other_cycles,
+            pixel_cycles=other_cycles / math.prod(sizes[0]),
             layout=self.layout,
             options=options,
             arena_bytes=arena,

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from patchsweep.errors import ArgumentError
-from patchsweep.geometry import Region, Shape, ceil_div
+from patchsweep.geometry import Region, Shape, ceil_div, times
 from patchsweep.kernels.patches import reflect_index
 from patchsweep.preprocess import Convert, Preprocess, box_average
+
+# Patches that start within one square of this many pixels are read together. Each read of a lazy image is costly.
+_GROUP_PIXELS = {True: 1 << 14, False: 1 << 18}
 
 
 def _symmetric(index: np.ndarray, size: int) -> np.ndarray:
@@ -30,7 +33,7 @@ class Reader:
 
     def __init__(self, image: Any, scale: Shape, border: str, convert: Convert | None) -> None:
         self._image, self._scale, self._border, self._convert = image, scale, border, convert
-        self._size = tuple(map(ceil_div, image.shape[1:], scale))
+        self._size, self._is_in_memory = tuple(map(ceil_div, image.shape[1:], scale)), isinstance(image, np.ndarray)
 
     def _converted(self, stored: np.ndarray) -> np.ndarray:
         pixels = box_average(stored, self._scale)
@@ -56,19 +59,29 @@ class Reader:
 
     def patches(self, corners: np.ndarray, size: Shape) -> np.ndarray:
         """(C, N, *size) from an (N, rank) array of first pixels."""
-        around = Region(tuple(corners.min(0).tolist()), tuple((corners.max(0) + size).tolist()))
-        if around.size <= len(corners) * math.prod(size):
-            windows = np.lib.stride_tricks.sliding_window_view(
-                self.region(around), size, tuple(range(1, len(size) + 1))
-            )
-            return windows[(slice(None), *(corners - around.start).T)]
-        starts, stops = corners * self._scale, (corners + size) * self._scale
-        inside = ((starts >= 0) & (stops <= self._image.shape[1:])).all(1)
-        parts = [self.region(Region.of(size, corner))[:, None] for corner in corners[~inside].tolist()]
+        if np.prod(np.ptp(corners, axis=0) + size) <= len(corners) * math.prod(size):
+            return self._from_one_region(corners, size)
+        starts, stored = corners * self._scale, times(size, self._scale)
+        inside = ((starts >= 0) & (starts + stored <= self._image.shape[1:])).all(1) & self._is_in_memory
+        groups, parts = [np.flatnonzero(inside)], []
         if inside.any():  # these are converted together, end to end
-            boxes = zip(starts[inside].tolist(), stops[inside].tolist(), strict=True)
-            stored = np.concatenate([np.asarray(self._image[(..., *map(slice, *box))]) for box in boxes], 1)
-            parts.append(self._converted(stored).reshape(-1, int(inside.sum()), *size))
+            pixels = _windows(self._image, starts[inside], stored)
+            parts.append(
+                self._converted(pixels.reshape(len(pixels), -1, *stored[1:])).reshape(-1, len(groups[0]), *size)
+            )
         if inside.all():
             return parts[0]
-        return np.concatenate(parts, 1)[:, np.argsort(np.argsort(inside, kind="stable"))]
+        others, side = np.flatnonzero(~inside), round(_GROUP_PIXELS[self._is_in_memory] ** (1 / len(size)))
+        cells = np.ravel_multi_index((corners[others].clip(0) // side).T, np.array(self._size) // side + 1, "clip")
+        order = cells.argsort(kind="stable")
+        neighbours = np.split(others[order], np.flatnonzero(np.diff(cells[order])) + 1)
+        parts += [self._from_one_region(corners[group], size) for group in neighbours]
+        return np.concatenate(parts, 1)[:, np.concatenate([*groups, *neighbours]).argsort()]
+
+    def _from_one_region(self, corners: np.ndarray, size: Shape) -> np.ndarray:
+        around = Region(tuple(corners.min(0).tolist()), tuple((corners.max(0) + size).tolist()))
+        return _windows(self.region(around), corners - around.start, size)
+
+
+def _windows(pixels: np.ndarray, corners: np.ndarray, size: Shape) -> np.ndarray:
+    return np.lib.stride_tricks.sliding_window_view(pixels, size, tuple(range(1, len(size) + 1)))[:, *corners.T]
