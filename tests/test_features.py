@@ -3,6 +3,7 @@
 import copy
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
@@ -228,6 +229,13 @@ def test_bad_requests_get_one_line_and_change_nothing(command, message, banks, r
     assert message in error
     assert error.count("\n") == 1
     assert snapshot() == before
+
+
+def test_features_that_the_disk_cannot_hold_are_refused_at_once(banks, run, monkeypatch):
+    run(CONVERT)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    assert "out/a.zarr: can't be written (its features need" in run(FEATURES, 1)
+    assert not [*Path("out").rglob("*.*")]
 
 
 def test_a_frozen_network_gives_an_ordinary_model(banks, run):

@@ -23,7 +23,7 @@ from reference import (
 from torch import nn
 
 import patchsweep as ps
-from patchsweep.sweep import passes
+from patchsweep.sweep import cost, passes
 from patchsweep.sweep.sparse import Chosen, boxes_to_sweep
 
 RECIPE = "YYYUUUVVVYYYYYYY"
@@ -55,14 +55,14 @@ def test_random_scales_strides_and_masks(drawn, scales, random):
     for always_gather in (False, True):
         with pytest.MonkeyPatch.context() as patched:
             patched.setattr(passes, "_FEW_CYCLES", 1e30 if always_gather else 0)
-            patched.setattr(passes.cost, "PATCH_CUTTING", 1e6)
+            patched.setattr(cost, "PATCH_CUTTING", 1e6)
             np.testing.assert_allclose(sweeper.at(image, where), expected[:, where].T, 0, atol, strict=False)
 
 
 @pytest.mark.parametrize("stride", [2, 3, 4, (1, 6)])
 @pytest.mark.parametrize("name", FORWARDS)
 def test_any_forward_takes_a_stride(name, stride, monkeypatch):
-    monkeypatch.setattr(passes.cost, "PATCH_CUTTING", 1e9)
+    monkeypatch.setattr(cost, "PATCH_CUTTING", 1e9)
     net, image, (rows, columns) = Forward(FORWARDS[name]), noise(2, 13, 19), np.broadcast_to(stride, 2)
     expected = each_pixel(net, image, FORWARD_PATCH)[:, ::rows, ::columns]
     assert_exact(ps.Sweeper(net, FORWARD_PATCH, stride=stride)(image), expected)

@@ -118,8 +118,13 @@ def test_memory_stays_within_the_budget():
 
 
 @pytest.mark.parametrize("size", [(64, 96), (131, 97)])
-def test_monais_unet_and_torchvisions_resnet(size):
-    nets, models = pytest.importorskip("monai.networks.nets"), pytest.importorskip("torchvision.models")
-    unet, trunk = nets.BasicUNet(2, 3, 4, norm="batch"), nn.Sequential(*[*models.resnet18().children()][:-2])
-    for net, tile in ((enliven(unet), 40), (enliven(trunk), 2)):
-        assert_exact(ps.Sweeper(net, tile=tile)(noise(3, *size)), whole_image(net, noise(3, *size)))
+@pytest.mark.parametrize("norm", ["batch", "instance"])
+def test_monais_unet(norm, size):
+    net = enliven(pytest.importorskip("monai.networks.nets").BasicUNet(2, 3, 4, norm=norm))
+    assert_exact(ps.Sweeper(net, tile=40)(noise(3, *size)), whole_image(net, noise(3, *size)))
+
+
+@pytest.mark.parametrize("size", [(64, 96), (331, 197)])
+def test_torchvisions_resnet(size):
+    net = enliven(nn.Sequential(*[*pytest.importorskip("torchvision.models").resnet18().children()][:-2]))
+    assert_exact(ps.Sweeper(net, tile=2)(noise(3, *size)), whole_image(net, noise(3, *size)))

@@ -77,6 +77,7 @@ def test_data_comes_back_as_tensors_lists_and_dicts(form, tmp_path):
     [
         lambda text: text.replace(b"\n", b"\r\n"),
         lambda text: b"\xef\xbb\xbf" + text + b"\n\n",
+        lambda text: text.replace(b"\n", b"\r"),
         lambda text: text.rstrip(),
         lambda text: re.sub(rb"(\d)\.(\d)", rb"\1,\2", text),
         lambda text: text.replace(b"inf", b"1.#INF").replace(b"nan", b"-1.#IND"),

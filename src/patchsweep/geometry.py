@@ -41,6 +41,15 @@ def times(first: Sequence[int], second: Sequence[int]) -> Shape:
     return tuple(a * b for a, b in zip(first, second, strict=True))
 
 
+def even_block(size: Shape, pixels: float) -> Shape:
+    """A block of at most so many pixels, as square as `size` allows, that divides it evenly."""
+    block = list(size)
+    for rank, axis in zip(range(len(size), 0, -1), np.argsort(size), strict=True):
+        block[axis] = ceil_div(size[axis], ceil_div(size[axis], max(int(pixels ** (1 / rank)), 1)))
+        pixels /= block[axis]
+    return tuple(block)
+
+
 def every(stride: Sequence[int]) -> tuple[Any, ...]:
     """Selects the pixels 0, stride, 2 * stride and so on from the trailing axes of an array."""
     return (..., *(slice(None, None, step) for step in stride))
@@ -88,6 +97,10 @@ class Region:
     def scaled(self, scale: Shape) -> "Region":
         """The pixels that this region of a box-averaged image was made from."""
         return Region(times(self.start, scale), times(self.stop, scale))
+
+    def thinned(self, stride: Shape) -> "Region":
+        """The numbers of those of the pixels 0, stride, 2 * stride and so on that lie in this region."""
+        return Region(tuple(map(ceil_div, self.start, stride)), tuple(map(ceil_div, self.stop, stride)))
 
     def under_patches(self, patch: Shape) -> "Region":
         """Every pixel that the patches of this region's pixels hold. With patch 4, pixel 10 holds [8, 12)."""

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import math
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -49,10 +51,10 @@ class RowFile:
             self._file.seek(4 * self._columns * number)
             self._file.write(rows[first:stop].data)
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        self._file.seek(4 * self._columns * rows.start)
-        content = self._file.read(4 * self._columns * (rows.stop - rows.start))
-        return np.frombuffer(content, np.float32).reshape(-1, self._columns)
+    def read(self, first: int, count: int) -> np.ndarray:
+        """Fewer rows at the end."""
+        self._file.seek(4 * self._columns * first)
+        return np.frombuffer(self._file.read(4 * self._columns * count), np.float32).reshape(-1, self._columns)
 
 
 class FeatureStore:
@@ -62,6 +64,9 @@ class FeatureStore:
         self._path, self._group = path, zarr.create_group(path, zarr_format=3)
 
     def _array(self, name: str, axes: Sequence[str], shape: Shape, chunks: Shape, dtype: Any, **options: Any) -> Any:
+        needed, free = math.prod(shape) * np.dtype(dtype).itemsize, shutil.disk_usage(self._path).free
+        if needed > free:
+            raise OSError(f"its {name} need {needed / 1e9:,.1f} GB, but the disk has {free / 1e9:,.1f} GB free")
         chunks = tuple(max(min(side, size), 1) for side, size in zip(chunks, shape, strict=True))
         if np.dtype(dtype).kind == "f":  # these hardly compress, and are not worth a search for empty chunks
             options |= {"compressors": None, "config": {"write_empty_chunks": True}}
@@ -79,9 +84,9 @@ class FeatureStore:
         )
 
     @contextlib.contextmanager
-    def row_file(self, columns: int) -> Iterator[RowFile]:
-        with tempfile.TemporaryFile(dir=self._path) as file:
-            yield RowFile(file, columns)
+    def row_files(self, count: int, columns: int) -> Iterator[list[RowFile]]:
+        with contextlib.ExitStack() as stack:
+            yield [RowFile(stack.enter_context(tempfile.TemporaryFile(dir=self._path)), columns) for _ in range(count)]
 
     def describe_rows(self, places: np.ndarray, labels: np.ndarray) -> None:
         """The coordinates, labels and index map of a table whose rows are these flat positions in `labels`."""

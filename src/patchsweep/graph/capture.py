@@ -82,13 +82,16 @@ def input_like(net: nn.Module) -> Tensor:
 
 
 @torch.no_grad()
-def capture(net: nn.Module, channels: int, patch: Shape) -> Graph:
-    """The graph of `net` in eval mode on (N, channels, *patch). Its tensors are Sources in `net`."""
+def capture(net: nn.Module, channels: int, patch: Shape, verb: str = "shared") -> Graph:
+    """The graph of `net` in eval mode on (N, channels, *patch). Its tensors are Sources in `net`.
+
+    A refusal says that a layer can't be `verb`.
+    """
     if channels * math.prod(patch) > MOST_VALUES:
         raise ArgumentError(f"a patch of {show_shape((channels, *patch))} is past the limit of {MOST_VALUES:,} values")
     patches = torch.rand(BATCH, channels, *patch, generator=torch.Generator().manual_seed(0)).to(input_like(net))
     example = patches.clone()
-    tracer = Tracer(net, example)
+    tracer = Tracer(net, example, verb)
     expected = _run(net, tracer, example, "patches")
     graph = _finish(tracer, expected, Traced.flattened)
     if not nearly_equal(evaluate(bind(graph, net), patches), expected):
@@ -106,7 +109,7 @@ def nearly_equal(actual: Tensor, expected: Tensor) -> bool:
 def capture_image(net: nn.Module, channels: int, size: Shape) -> Graph:
     """The graph of an image-to-image network for images of exactly this size, on which its padding may depend."""
     example = torch.empty(BATCH, channels, *size, dtype=input_like(net).dtype, device="meta")
-    tracer = ImageTracer(net, example)
+    tracer = ImageTracer(net, example, "tiled")
     output = _run(net, tracer, example, "images")
     if output.ndim - len(size) not in (1, 2) or (output.ndim == 2 and len(size) > 1):
         shape = show_shape(output.shape[1:])

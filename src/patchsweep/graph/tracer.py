@@ -53,10 +53,9 @@ def _item(sequence: Any, index: int) -> Any:
 class Tracer(TorchFunctionMode):
     """A tensor that depends on the input maps to a Traced, or to the error to raise if the output needs it."""
 
-    verb = "shared"
-
-    def __init__(self, net: nn.Module, example: Tensor) -> None:
+    def __init__(self, net: nn.Module, example: Tensor, verb: str) -> None:
         super().__init__()
+        self.verb = verb
         self.builder = Builder(example.shape[1], tuple(example.shape[2:]), "meta" if example.is_meta else "cpu")
         self.traced = WeakIdKeyDictionary({example: self.builder.traced(0, tuple(example.shape))})
         members = itertools.chain(net.named_parameters(), net.named_buffers())
@@ -160,10 +159,8 @@ class Tracer(TorchFunctionMode):
 class ImageTracer(Tracer):
     """Traces an image of any size at no cost, as meta tensors: they have shapes and no values."""
 
-    verb = "tiled"
-
-    def __init__(self, net: nn.Module, example: Tensor) -> None:
-        super().__init__(net, example)
+    def __init__(self, net: nn.Module, example: Tensor, verb: str) -> None:
+        super().__init__(net, example, verb)
         self._versions = WeakIdKeyDictionary({example: example._version})
 
     def remember(self, tensor: Tensor, value: Traced | LayerError) -> None:

@@ -12,22 +12,21 @@ import numpy as np
 import torch
 from torch import nn
 
-from patchsweep.errors import ArgumentError, Error, FileError, LayerError, whole_number
+from patchsweep.errors import ArgumentError, Error, FileError, LayerError
 from patchsweep.formats import files, torch7
 from patchsweep.formats.classes import Classes, Names, parse_names
 from patchsweep.formats.labels import MOST_CLASSES
-from patchsweep.formats.torch7.fields import Fields
-from patchsweep.formats.torch7.layers import Translator, is_layer
-from patchsweep.formats.torch7.objects import Instance, Table, read_objects
+from patchsweep.formats.torch7.branches import read_branches
+from patchsweep.formats.torch7.layers import Translator
 from patchsweep.geometry import Shape, show_shape
 from patchsweep.graph.builder import BATCH
-from patchsweep.graph.capture import capture, first_convolution
+from patchsweep.graph.capture import first_convolution
 from patchsweep.graph.edits import up_to_layer
 from patchsweep.graph.sources import tensors_in
 from patchsweep.graph.table import MOST_VALUES, Graph, Node, Window
 from patchsweep.learn import model_file
 from patchsweep.learn.model import Model
-from patchsweep.learn.networks import names_a_file, resolve_network, storable
+from patchsweep.learn.networks import capture_for_model, names_a_file, resolve_network
 from patchsweep.learn.statistics import make_preprocess, read_statistic
 from patchsweep.preprocess import Preprocess, listed_scales, scale_factors
 
@@ -70,6 +69,8 @@ def convert(
         files.refuse_to_replace(Path(out), overwrite=True)
     plain, skip = Preprocess(colour=colour, recipe=recipe, peak=peak), _listed(skip)
     if isinstance(source, os.PathLike) or (isinstance(source, str) and names_a_file(source)):
+        if out is not None and Path(out).resolve() == Path(source).resolve():
+            raise FileError(f"{out}: the model would replace the network that it comes from; choose another name")
         graphs = _from_torch7(Path(source), patch, plain, branch, skip, len(listed_scales(scales)))
     elif branch is not None or skip:
         raise ArgumentError("branch and skip are for Torch7 files")
@@ -81,17 +82,16 @@ def convert(
         raise ArgumentError(f"branch must pick one branch, or {len(factors)} with the same inputs and outputs")
     if not plain.colour and not plain.recipe:
         plain = replace(plain, colour={1: "grey", 3: "rgb"}.get(channels))
-    if not plain.colour and plain.recipe:
-        given = 1 if mean is None else np.atleast_2d(read_statistic("mean", mean)).shape[-1]
-        channels = max(*plain.recipe, given - 1) + 1
-    model = Model(
-        tuple(graphs), make_preprocess(plain, mean, std, None, factors, 3 if plain.colour else channels), factors
-    )
+    if plain.colour:
+        channels = 3
+    elif plain.recipe:  # the images have at least the channels that it or the statistics name
+        channels = max(
+            max(plain.recipe) + 1, np.atleast_2d(read_statistic("mean", 0 if mean is None else mean)).shape[-1]
+        )
+    model = Model(tuple(graphs), make_preprocess(plain, mean, std, None, factors, channels), factors)
     if fit is not None:
         images = map(model.pixels_of, files.list_images(fit))
-        model = replace(
-            model, preprocess=make_preprocess(plain, mean, std, images, factors, 3 if plain.colour else channels)
-        )
+        model = replace(model, preprocess=make_preprocess(plain, mean, std, images, factors, channels))
     # As read from a file, the branches hold their equal weights once.
     model = Model(**model_file.parts_of(*model_file.describe(_with_classes(model, classes).parts())))
     if out is not None and (overwrite or not _is_saved(model, Path(out))):
@@ -137,44 +137,14 @@ def _graph_of(source: Any, patch: Any, preprocess: Preprocess, is_trusted: bool 
     channels = first.in_channels if first and not preprocess.recipe and not preprocess.colour else wanted
     if not is_trusted:
         _refuse_giant_maps(net, channels, size)
-    return storable(capture(net, channels, size), net)
-
-
-def _network_in(stored: Any, path: Path) -> Instance:
-    """The file's object, or the one network in a checkpoint's table."""
-    candidates = stored.values() if isinstance(stored, Table) else [stored]
-    networks = [each for each in candidates if isinstance(each, Instance) and is_layer(each)]
-    if len(networks) != 1:
-        raise FileError(f"{path}: holds {len(networks) or 'no'} networks, but one is needed")
-    return networks[0]
-
-
-def _branches(network: Instance, branch: Any, scales: int, path: Path) -> list[Instance]:
-    """A ParallelTable takes a table of inputs, so it is the network or lies at its very start."""
-    table = network
-    for _ in range(8):
-        if Fields(table, False).kind in ("Sequential", "DataParallelTable"):
-            table = next(iter(Fields(table, False).listed("modules")), table)
-    if Fields(table, False).kind != "ParallelTable":
-        if branch is not None:
-            raise ArgumentError(f"{path}: branch={branch!r} needs a network that starts with a ParallelTable")
-        return [network]
-    branches = Fields(table, False).listed("modules")
-    if branch is None and table is network and len(branches) == scales:
-        return branches
-    numbers = [] if branch is None else [whole_number("branch", number) for number in np.ravel(branch).tolist()]
-    if not numbers or max(numbers) > len(branches):
-        raise ArgumentError(
-            f"{path}: starts with a ParallelTable; pick one of its branches with --branch 1 to {len(branches)}"
-        )
-    return [branches[number - 1] for number in numbers]
+    return capture_for_model(net, channels, size)[1]
 
 
 def _from_torch7(
     path: Path, patch: Any, preprocess: Preprocess, branch: Any, skip: list[str], scales: int
 ) -> list[Graph]:
     with files.reading(path, torch7.KIND):
-        branches = _branches(_network_in(read_objects(path), path), branch, scales, path)
+        branches = read_branches(path, branch, scales)
         failures = []
         for is_batched in (False, True):  # the oldest networks number their axes without a batch
             translator = Translator(path, skip, is_batched)

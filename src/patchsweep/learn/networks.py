@@ -112,14 +112,15 @@ def resolve_network(net: Any, patch: Any, channels: int, outputs: int) -> tuple[
     )
 
 
-def storable(graph: Graph, net: nn.Module) -> Graph:
-    """The graph with copies of the network's tensors. One that a model file can't hold is refused."""
+def capture_for_model(net: nn.Module, channels: int, patch: Shape) -> tuple[Graph, Graph]:
+    """A network's graph, and the same with copies of its tensors. One that a model file can't hold is refused."""
+    graph = capture(net, channels, patch, "stored in a model")
     stored = snapshot(graph, net)
     try:
         storage.check(stored)
     except ValueError as error:
         raise LayerError(str(error)) from None
-    return stored
+    return graph, stored
 
 
 class Head(nn.Module):
@@ -157,15 +158,14 @@ class PixelNetwork(nn.Module):
     def __init__(self, net: Any, patch: Any, channels: int, classes: int, scales: int) -> None:
         super().__init__()
         self.net, size = resolve_network(net, patch, channels, classes if scales == 1 else max(classes, _FEATURES))
-        graph = capture(self.net, channels, per_axis("patch", size, 2))
+        graph, self.initial = capture_for_model(self.net, channels, per_axis("patch", size, 2))
         outputs = classes if scales == 1 else graph.features
         if graph.features != outputs or graph.nodes[-1].options.get("function") == "softmax":
             self.net = _Classifier(self.net, graph, outputs)
-            graph = capture(self.net, channels, size)
+            graph, self.initial = capture_for_model(self.net, channels, size)
         if not any(p.requires_grad for p in self.net.parameters()) or all(node.op != "conv" for node in graph.nodes):
             raise LayerError("net has no convolution or dense layer to train")
-        self._graph, self.initial = graph, storable(graph, self.net)
-        joined = outputs * scales
+        self._graph, joined = graph, outputs * scales
         self.head = (
             Head(joined, nn.Linear(joined, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, classes)) if scales > 1 else None
         )

@@ -1,5 +1,6 @@
 """A model's preprocessing from the user's options, with statistics that are given or else measured."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -7,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from patchsweep.errors import Error, FileError
+from patchsweep.formats.labelled import MOST_CHANNELS
 from patchsweep.formats.torch7 import load_torch7
 from patchsweep.geometry import Shape
 from patchsweep.preprocess import Preprocess
@@ -21,14 +24,23 @@ def _numbers(text: str) -> list[float] | None:
         return None
 
 
+def _table(stored: Any, levels: int = 2) -> Any:
+    """Nested lists of numbers. A stored table may hold itself, so its depth and size are bounded."""
+    if isinstance(stored, Tensor) and stored.numel() <= (MOST_CHANNELS if levels else 1):
+        return stored.squeeze().tolist()
+    if isinstance(stored, list) and levels and len(stored) <= MOST_CHANNELS:
+        return [_table(item, levels - 1) for item in stored]
+    return stored if isinstance(stored, int | float) else math.nan
+
+
 def _from_file(path: Path, name: str) -> np.ndarray:
     stored = load_torch7(path)
     if isinstance(stored, dict):  # both statistics in one file, or one for each named channel
         keys = next((keys for keys in ([name], "yuv", "rgb") if all(key in stored for key in keys)), [])
         stored = stored[name] if keys == [name] else [stored[key] for key in keys]
     try:
-        return np.array(getattr(Preprocess(**{name: np.squeeze(stored)}), name))
-    except (Error, ValueError, TypeError, RuntimeError):
+        return np.array(getattr(Preprocess(**{name: _table(stored)}), name))
+    except Error:
         kind = "positive numbers" if name == "std" else "numbers"
         raise FileError(f"{path}: does not hold a {name} for each channel, as a table or tensor of {kind}") from None
 

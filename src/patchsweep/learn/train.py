@@ -17,14 +17,13 @@ from patchsweep.formats.classes import Names
 from patchsweep.formats.images import Image
 from patchsweep.formats.labelled import LabelledImages, ValueRange, missing, pick_labels
 from patchsweep.geometry import per_axis
-from patchsweep.graph.capture import capture
 from patchsweep.graph.edits import up_to_layer
 from patchsweep.learn import frozen
 from patchsweep.learn.batches import WindowBatches
 from patchsweep.learn.fit import Lesson, fit
 from patchsweep.learn.holdout import Holdout, hold_out
 from patchsweep.learn.model import Model, as_model
-from patchsweep.learn.networks import PixelNetwork, names_a_file, resolve_network, storable
+from patchsweep.learn.networks import PixelNetwork, capture_for_model, names_a_file, resolve_network
 from patchsweep.learn.progress import Observer
 from patchsweep.learn.statistics import make_preprocess
 from patchsweep.preprocess import Preprocess, scale_factors
@@ -95,32 +94,15 @@ def train(
     data = _without_missing_pixels(LabelledImages.load(images, scribbles, masks, ignore, classes, levels=levels))
     counts = data.class_counts()
     if np.count_nonzero(counts) < 2:
-        labels = pick_labels(scribbles, masks)
-        source = labels if isinstance(labels, str | Path) else "the labels"
+        source = _name_of(pick_labels(scribbles, masks), "the labels")
         hint = "; in scribbles 0 is unlabelled, so use --masks if it is a class" if masks is None else ""
         raise FileError(f"{source}: only one class has labelled pixels, but two or more are needed{hint}")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network = None
         if earlier:
-            trunk, data = _trunk_of(
-                earlier, layer, scales, data, str(images) if isinstance(images, str | Path) else "the images"
-            )
+            network, (trunk, data) = None, _trunk_of(earlier, layer, scales, data, _name_of(images, "the images"))
         else:
-            factors, channels = scale_factors(1 if scales is None else scales, 2), len(data.images[0])
-            plain = Preprocess(colour=colour, recipe=recipe).with_peak(data.peak)
-            preprocess = make_preprocess(plain, mean, std, data.images, factors, channels)
-            channels = preprocess.channels_from(channels)
-            if freeze:
-                module, size = resolve_network(net, patch, channels, len(data.classes))
-                graph = storable(capture(module, channels, per_axis("patch", size, 2)), module)
-            else:
-                network = PixelNetwork(net, patch, channels, len(data.classes), len(factors))
-                graph = network.initial
-            value_range = max(map(ValueRange.of, data.images), key=lambda each: each.peak)
-            trunk = Model(
-                (graph if layer is None else up_to_layer(graph, layer),), preprocess, factors, value_range=value_range
-            )
+            network, trunk = _new_trunk(data, net, freeze, layer, scales, **given)
         run = _fingerprint(data, trunk, (steps or seconds, steps is None, seed, augment, holdout, freeze))
         if out is not None and not overwrite and (finished := _earlier_run(Path(out), run)):
             observer.skip()
@@ -130,9 +112,8 @@ def train(
         observer.start(data.classes, counts, len(data.images))
         if trunk.unshared:
             observer.unshared(trunk.unshared)
-        result = fit(
-            lesson or frozen.frozen_lesson(trunk, held, seed, observer.features), steps, seconds, observer.update
-        )
+        lesson = lesson or frozen.frozen_lesson(trunk, held, seed, observer.features)
+        result = fit(lesson, steps, seconds, observer.update)
     record = {
         "steps": result.steps,
         "interrupted": result.interrupted,
@@ -159,6 +140,10 @@ def _check_options(steps: Any, seconds: Any, seed: Any, backbone: Any, holdout: 
         raise ArgumentError(f"backbone={backbone!r} is not available; 'none' trains the built-in network")
     if not 0 <= holdout <= 0.5:
         raise ArgumentError(f"holdout={holdout!r} must be from 0 to 0.5")
+
+
+def _name_of(source: Any, otherwise: str) -> str:
+    return str(source) if isinstance(source, str | os.PathLike) else otherwise
 
 
 def _without_missing_pixels(data: LabelledImages) -> LabelledImages:
@@ -191,9 +176,28 @@ def _trunk_of(
         raise ArgumentError("scales can't be changed: the model in net has weights or statistics for each of its own")
     bits = int(data.peak).bit_length()
     images = [model.pixels_of(Image(pixels, name, bits=bits)) for pixels in data.images]
-    return Model(model.feature_graphs(layer), model.preprocess, factors, value_range=model.value_range), replace(
-        data, images=images
-    )
+    trunk = Model(model.feature_graphs(layer), model.preprocess, factors, value_range=model.value_range)
+    return trunk, replace(data, images=images)
+
+
+def _new_trunk(
+    data: LabelledImages, net: Any, freeze: bool, layer: str | None, scales: Any,
+    patch: Any, colour: Any, recipe: Any, mean: Any, std: Any,
+) -> tuple[PixelNetwork | None, Model]:  # fmt: skip
+    """The network to train, unless it is frozen, and a model of its first state with the images' statistics."""
+    factors, stored = scale_factors(1 if scales is None else scales, 2), len(data.images[0])
+    plain = Preprocess(colour=colour, recipe=recipe).with_peak(data.peak)
+    preprocess = make_preprocess(plain, mean, std, data.images, factors, stored)
+    channels, network = preprocess.channels_from(stored), None
+    if freeze:
+        module, size = resolve_network(net, patch, channels, len(data.classes))
+        graph = capture_for_model(module, channels, per_axis("patch", size, 2))[1]
+        graph = graph if layer is None else up_to_layer(graph, layer)
+    else:
+        network = PixelNetwork(net, patch, channels, len(data.classes), len(factors))
+        graph = network.initial
+    value_range = max(map(ValueRange.of, data.images), key=lambda each: each.peak)
+    return network, Model((graph,), preprocess, factors, value_range=value_range)
 
 
 def _lesson(network: PixelNetwork, trunk: Model, held: Holdout, augment: str | bool, seed: int) -> Lesson:

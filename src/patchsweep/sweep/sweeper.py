@@ -10,17 +10,18 @@ import torch
 from torch import nn
 
 from patchsweep.errors import ArgumentError, Error
-from patchsweep.geometry import Region, Shape, ceil_div, per_axis, show_shape, times
+from patchsweep.geometry import Region, Shape, ceil_div, even_block, per_axis, show_shape, times
 from patchsweep.graph.capture import first_convolution, if_obvious
 from patchsweep.graph.table import Graph
 from patchsweep.kernels.memory import Results
 from patchsweep.preprocess import Convert, Preprocess, listed_scales, scale_factors, type_peak
 from patchsweep.sweep.engine import Engine
 from patchsweep.sweep.networks import ImageNetwork, PatchNetwork
-from patchsweep.sweep.passes import Pass, even_block
+from patchsweep.sweep.passes import Pass
 from patchsweep.sweep.plan import DEFAULT_MEMORY, Plan, parse_memory
 from patchsweep.sweep.planner import METHODS, Request
 from patchsweep.sweep.reader import BORDERS, Reader
+from patchsweep.sweep.runner import Runner
 from patchsweep.sweep.sparse import Chosen
 
 _MOST_BLOCK_BYTES = 1 << 28
@@ -87,6 +88,7 @@ class Sweeper:
             preprocess.check_scales(count)
             self._preprocess, self._repeats = preprocess.without_repeats()
         self._memory = None if memory is None else parse_memory(memory)
+        self.reserved = 0  # bytes of `memory` that the caller needs for itself
         self._results, self._engine = Results(), Engine()
         self._networks = [self._obvious_network(each) for each in self._nets]
 
@@ -131,28 +133,19 @@ class Sweeper:
         channels = self._preprocess.channels_from(shape[0]) if isinstance(self._preprocess, Preprocess) else shape[0]
         networks = [self._network(number, shape, channels) for number in range(len(self._nets))]
         tile = None if self._tile is None else per_axis("tile", self._tile, rank)
-        request = Request((), torch.get_num_threads(), self._memory, tile, reserved=reserved)
-        return [
-            Pass(
-                networks[number % len(networks)],
-                shape,
-                channels,
-                scale,
-                per_axis("stride", stride, rank),
-                request,
-                self._engine,
-            )
-            for number, scale in enumerate(scale_factors(self._scales, rank))
-        ]
+        request = Request((), torch.get_num_threads(), self._memory, tile, reserved=self.reserved + reserved)
+        scales, stride = enumerate(scale_factors(self._scales, rank)), per_axis("stride", stride, rank)
+        return [Pass(networks[n % len(networks)], shape, channels, scale, stride, request) for n, scale in scales]
 
-    def _each_scale(self, image: Any, passes: list[Pass]) -> Iterator[tuple[Pass, Reader, slice]]:
-        """Each pass with its view of the image, and its place among the features."""
+    def _runners(self, image: Any, passes: list[Pass]) -> Iterator[tuple[Runner, slice]]:
+        """A runner for each pass, and its place among the features."""
         self._results.release()  # the plans may leave no room for it
         first, convert = 0, self._preprocess
         convert = convert.with_peak(type_peak(image.dtype)) if isinstance(convert, Preprocess) else convert
         for number, each in enumerate(passes):
             own = convert.for_scale(number) if isinstance(convert, Preprocess) else convert
-            yield each, Reader(image, each.scale, self._border, own), slice(first, first + each.features)
+            reader = Reader(image, each.scale, self._border, own)
+            yield Runner(each, reader, self._engine), slice(first, first + each.features)
             first += each.features
 
     def output_shape(self, shape: Sequence[int]) -> Shape:
@@ -183,8 +176,8 @@ class Sweeper:
         out = self._new_result(shape, plans) if out is None else _checked_output(out, shape, image)
         whole, in_place = Region.of(shape[1:]), isinstance(out, np.ndarray)
         shares = _shares(passes)
-        for (each, reader, features), plan, share in zip(self._each_scale(image, passes), plans, shares, strict=True):
-            for region, values in each.regions(reader, plan, whole, out[features] if in_place else None):
+        for (runner, features), plan, share in zip(self._runners(image, passes), plans, shares, strict=True):
+            for region, values in runner.regions(plan, whole, out[features] if in_place else None):
                 if not in_place:  # from this thread alone, since tiles may share a stored chunk
                     out[(features, *region.index[1:])] = values
                 done += region.size * share
@@ -200,16 +193,15 @@ class Sweeper:
         features, *size = _output_shape(passes)
         for region in [Region.of(size)] if regions is None else regions:
             if not has_scales:
-                each, reader, _ = next(self._each_scale(image, passes))
-                yield from each.regions(reader, each.plan(region.shape), region, None)
+                runner, _ = next(self._runners(image, passes))
+                yield from runner.regions(passes[0].plan(region.shape), region, None)
                 continue
             block = even_block(region.shape, block_bytes / 4 / features)
             count = math.prod(map(ceil_div, region.shape, block))
             for part in region.tiles(block):
                 values = self._results.new((features, *part.shape), torch.get_num_threads(), block_bytes)
-                for each, reader, own in self._each_scale(image, passes):
-                    for _ in each.regions(reader, each.plan(block, count), part, values[own]):
-                        pass
+                for runner, own in self._runners(image, passes):
+                    list(runner.regions(runner.planned.plan(block, count), part, values[own]))
                 yield part, values
 
     def at(self, image: Any, where: Any, progress: Progress | None = None) -> np.ndarray:
@@ -233,8 +225,8 @@ class Sweeper:
         """As `at`, into `table(columns)` for each scale: a float32 array, or anything that takes `[rows] = values`."""
         passes, done = self._passes(image.shape, 1), 0
         shares = _shares(passes)
-        for (each, reader, columns), share in zip(self._each_scale(image, passes), shares, strict=True):
-            for count in each.rows(reader, chosen, table(columns)):
+        for (runner, columns), share in zip(self._runners(image, passes), shares, strict=True):
+            for count in runner.rows(chosen, table(columns)):
                 done += count * share
                 if progress:
                     progress(done // sum(shares), len(chosen))

@@ -91,9 +91,9 @@ class Fields:
             raise self._bad(key)
         return value
 
-    def listed(self, key: str, kind: type = Instance) -> list[Any]:
+    def listed(self, key: str, kind: type = Instance, most: int = 10_000) -> list[Any]:
         table = self.instance.fields.get(key)
-        items = table.as_list() if isinstance(table, Table) else None
+        items = table.as_list() if isinstance(table, Table) and len(table) <= most else None
         if items is None or not all(isinstance(item, kind) for item in items):
             raise self._bad(key)
         return items

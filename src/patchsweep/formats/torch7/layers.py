@@ -117,7 +117,9 @@ def _sequence(translator: Translator, fields: Fields, path: str) -> nn.Module:
 
 @_rule("DataParallelTable")
 def _first_copy(translator: Translator, fields: Fields, path: str) -> nn.Module:
-    return nn.Sequential(OrderedDict({"1": translator.build(fields.listed("modules")[0], f"{path}.1".lstrip("."))}))
+    return nn.Sequential(
+        OrderedDict({"1": translator.build(fields.listed("modules", most=64)[0], f"{path}.1".lstrip("."))})
+    )
 
 
 @_rule("ParallelTable", "ConcatTable", "MapTable", "Concat", "DepthConcat", "Parallel")

@@ -85,7 +85,7 @@ class _Text(_Binary):
 
     def _word(self) -> bytes:
         if not (match := _WORD.match(self.data, self.at)):
-            raise ValueError("it ends too soon")
+            raise ValueError("it ends too soon" if self.at else "it is empty")
         self.at = match.end()
         return match[1]
 
@@ -213,8 +213,8 @@ def read_objects(path: Path) -> Any:
     data = path.read_bytes()
     if b"\0" not in data[:4]:  # a binary file starts with a small 32-bit number
         text = data.removeprefix(b"\xef\xbb\xbf")
-        has_crlf = text[: text.find(b"\n")].endswith(b"\r")  # else those two bytes may lie in a string
-        return _Parser(_Text(text.replace(b"\r\n", b"\n") if has_crlf else text, 8)).parse()
+        line_end = re.search(rb"\r\n?|\n|$", text)  # the first tells, since strings may hold any bytes
+        return _Parser(_Text(text.replace((line_end and line_end[0]) or b"\n", b"\n"), 8)).parse()
     # Nothing records the size of a long, which was 4 bytes on Windows and on 32-bit machines.
     failures = []
     for long_bytes in (8, 4):

@@ -21,7 +21,7 @@ def _pads(fields: Fields) -> Any:
 
 
 def _swaps(fields: Fields) -> list[tuple[Axis, ...]]:
-    pairs = (Fields(Instance(fields.instance.name, pair), False) for pair in fields.listed("permutations", Table))
+    pairs = (Fields(Instance(fields.instance.name, pair), False) for pair in fields.listed("permutations", Table, 32))
     sample_axes = fields.sample_axes("numInputDims")
     return [tuple(Axis(pair.signed(n), sample_axes, fields.is_batched) for n in (1, 2)) for pair in pairs]  # type: ignore[arg-type]
 

@@ -1,0 +1,144 @@
+"""Carry a pass out, over whole regions or at chosen pixels: read the tiles or patches, and place their results."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from patchsweep.geometry import Region, ceil_div, even_block, round_up
+from patchsweep.kernels.copies import to_planes, to_rows
+from patchsweep.sweep.engine import Engine, Sink, Task
+from patchsweep.sweep.networks import ImageNetwork, PatchNetwork
+from patchsweep.sweep.passes import Pass
+from patchsweep.sweep.plan import Plan
+from patchsweep.sweep.reader import Reader
+from patchsweep.sweep.sparse import Chosen
+from patchsweep.sweep.torch_batches import TorchBatches
+
+_BATCHES_A_BLOCK = 8
+_PIXELS_AT_ONCE = 1 << 17  # whose coordinates are listed
+Parts = Iterator[tuple[Region, np.ndarray]]
+
+
+def _waves(items: Iterable[Any], workers: int) -> Iterator[list[Any]]:
+    remaining = iter(items)
+    while wave := list(itertools.islice(remaining, workers)):
+        yield wave
+
+
+@dataclass(frozen=True)
+class Runner:
+    """The image is read on the caller's thread, and only NumPy arrays are written from the others."""
+
+    planned: Pass
+    reader: Reader
+    engine: Engine
+
+    def _task(self, plan: Plan, tile: Region, sink: Sink) -> Task:
+        assert plan.layout
+        under, network = plan.layout.reach.regions(tile)[0], self.planned.network
+        if isinstance(network, PatchNetwork):
+            under = under.relative_to([size // 2 for size in network.patch])
+        return Task(tile, self.reader.region(under)[:, None], lambda result, threads: sink(result[0], threads))
+
+    def _cut(self, plan: Plan, box: Region) -> Iterator[Region]:
+        """A graph with borders was planned for tiles at particular places. Otherwise a box is cut evenly."""
+        has_borders = isinstance(self.planned.network, ImageNetwork)
+        if has_borders or self.planned.request.tile:
+            return box.tiles(plan.tile, aligned=has_borders)
+        return box.tiles(tuple(ceil_div(n, ceil_div(n, side)) for n, side in zip(box.shape, plan.tile, strict=True)))
+
+    def regions(self, plan: Plan, region: Region, out: np.ndarray | None) -> Parts:
+        """Yield the parts of a region of the output with their (F, *size) values. `out` covers just that region."""
+        planned = self.planned
+
+        def target(part: Region) -> np.ndarray:
+            if out is None:
+                return np.empty((planned.features, *part.shape), np.float32)
+            return out[part.relative_to(region.start).index]
+
+        if plan.patches > 1:
+            spread = max(math.prod(planned.scale) // math.prod(planned.stride), 1)
+            for part in region.tiles(even_block(region.shape, _BATCHES_A_BLOCK * plan.batch * spread)):
+                yield part, self._patch_by_patch(plan, part, target(part))
+            return
+        places = planned.on_grid(region)
+        grid = Region(tuple(int(axis[0]) for axis in places), tuple(int(axis[-1]) + 1 for axis in places))
+        parts = ((tile, planned.outputs_of(tile).intersect(region)) for tile in self._cut(plan, grid))
+        for wave in _waves((pair for pair in parts if pair[1].size), plan.workers):
+            results, tasks = [(part, target(part)) for _, part in wave], []
+            for (tile, part), (_, values) in zip(wave, results, strict=True):
+                picks = [axis - start for axis, start in zip(planned.on_grid(part), tile.start, strict=True)]
+                tasks.append(self._task(plan, tile, functools.partial(to_planes, picks, values)))
+            self.engine.run(plan, tasks)
+            yield from results
+
+    def _patch_by_patch(self, plan: Plan, part: Region, values: np.ndarray) -> np.ndarray:
+        places = np.stack(np.meshgrid(*self.planned.on_grid(part), indexing="ij"), -1).reshape(part.size, -1)
+        rows = np.empty((part.size, len(values)), np.float32)
+        sum(self._gather(plan, places * self.planned.step, np.arange(part.size), rows))
+        values[...] = rows.T.reshape(values.shape)
+        return values
+
+    def rows(self, chosen: Chosen, out: Any) -> Iterator[int]:
+        """Fill `out[number]` for each chosen pixel, and yield how many were filled at each step. The stride is 1."""
+        left, scale = np.ones(len(chosen), bool), self.planned.scale
+        plan, boxes = self.planned.boxes(chosen)
+        if plan:
+            claims = (chosen.claim(tile, scale, left) for box in boxes for tile in self._cut(plan, box))
+            for wave in _waves(filter(None, claims), plan.workers):
+                sinks = [_RowSink(out, each.numbers, each.points, each.tile.start) for each in wave]
+                tasks = [self._task(plan, each.tile, sink) for each, sink in zip(wave, sinks, strict=True)]
+                self.engine.run(plan, tasks)
+                yield sum(sink.finish() for sink in sinks)
+        lone = np.flatnonzero(left)
+        for numbers in np.array_split(lone, ceil_div(len(lone), _PIXELS_AT_ONCE)) if len(lone) else ():
+            pixels = np.column_stack(np.unravel_index(chosen.places[numbers], chosen.size)) // scale
+            yield from self._gather(self.planned.batch_plan(len(lone)), pixels, numbers, out)
+
+    def _gather(self, plan: Plan, pixels: np.ndarray, numbers: np.ndarray, out: Any) -> Iterator[int]:
+        """Fill `out[numbers]` from the patches of these (N, rank) pixels of the scaled image, each computed once."""
+        network, places = self.planned.network, np.ravel_multi_index(tuple(pixels.T), self.planned.scaled_size)
+        assert isinstance(network, PatchNetwork)
+        order = places.argsort(kind="stable")
+        is_first = np.diff(places[order], prepend=-1) > 0
+        numbers, patch_of = numbers[order], is_first.cumsum(dtype=np.int32) - 1
+        under = plan.layout.smallest_regions[0] if plan.layout else Region.of(network.patch)
+        corners = pixels[order[is_first]] + under.relative_to([size // 2 for size in network.patch]).start
+        size = ceil_div(len(corners), round_up(ceil_div(len(corners), plan.batch), plan.workers))
+        for wave in _waves(range(0, len(corners), size), plan.workers):
+            tasks, sinks = [], []
+            for first in wave:
+                served = slice(*patch_of.searchsorted([first, first + size]))
+                sinks.append(_RowSink(out, numbers[served], patch_of[served, None], (first,)))
+                patches = self.reader.patches(corners[first : first + size], under.shape)
+                tasks.append(Task(Region.of(plan.tile), patches, sinks[-1]))
+            if isinstance(network.batches, TorchBatches):
+                sinks[0](np.ascontiguousarray(network.batches(tasks[0].pixels)), 1)
+            else:
+                self.engine.run(plan, tasks)
+            yield sum(sink.finish() for sink in sinks)
+
+
+class _RowSink:
+    """Copies points of a result to rows of `out`: at once into a NumPy table, and into anything else on `finish`."""
+
+    def __init__(self, out: Any, numbers: np.ndarray, points: np.ndarray, origin: tuple[int, ...]) -> None:
+        self._out, self._numbers, self._points, self._origin = out, numbers, np.ascontiguousarray(points), origin
+        self._spare: np.ndarray | None = None
+
+    def __call__(self, result: np.ndarray, threads: int) -> None:
+        table, rows = self._out, self._numbers
+        if not isinstance(table, np.ndarray):
+            table, rows = np.empty((len(rows), result.shape[-1]), np.float32), np.arange(len(rows))
+            self._spare = table
+        to_rows(result, self._origin, self._points, table, rows, threads)
+
+    def finish(self) -> int:
+        if self._spare is not None:
+            self._out[self._numbers] = self._spare
+        return len(self._numbers)
