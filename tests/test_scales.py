@@ -1,5 +1,7 @@
 """Scales, strides, chosen pixels and preprocessing, and patch networks that can't share their work."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -214,3 +216,25 @@ def test_an_unshareable_network_is_exact_and_its_layer_is_named(reason):
 def test_torchscript_runs_in_batches():
     (net, patch), image = two_pools(), noise(3, 9, 10)
     assert_exact(ps.Sweeper(torch.jit.script(net), patch)(image), each_pixel(net, image, patch))
+
+
+@pytest.mark.parametrize("call", ["scales", "tiles", "at", "batches", "stride"])
+def test_memory_stays_within_the_budget(call):
+    (net, patch), image = (residual_trunk(), 16) if call == "batches" else two_pools(), noise(3, 90, 90)
+    image = image if call == "batches" else noise(3, 400, 2500)
+    options = {"scales": (1, 2, 4), "stride": 20 if call == "stride" else 1, "preprocess": ps.Preprocess(colour="yuv")}
+    where = image[0] > 2.5
+    where[:100, :300] = True
+    out = np.empty(ps.Sweeper(net, patch, **options).output_shape(image.shape), np.float32)
+
+    def work(sweeper):
+        if call == "tiles":
+            return sum(values.size for _, values in sweeper.tiles(image))
+        return sweeper.at(image, where) if call == "at" else sweeper(image, out=out)
+
+    work(ps.Sweeper(net, patch, memory="25MB", **options))  # compiles
+    tracemalloc.start()
+    result = work(ps.Sweeper(net, patch, memory="25MB", **options))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak - (result.nbytes if call == "at" else 0) <= 25e6
