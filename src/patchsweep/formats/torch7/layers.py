@@ -81,7 +81,8 @@ class Translator:
         if identity not in self._parameters:
             self.spend(stored.numel())
             dtype = torch.float64 if stored.dtype == torch.float64 else torch.float32
-            values = stored.to(dtype, copy=True, memory_format=torch.contiguous_format)
+            is_part = stored.nbytes != stored.untyped_storage().nbytes()  # which would keep the whole alive
+            values = stored.to(dtype, copy=is_part).contiguous()
             self._parameters[identity] = nn.Parameter(values.view(shape or stored.shape))
         return self._parameters[identity]
 

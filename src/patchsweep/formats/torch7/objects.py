@@ -3,6 +3,8 @@
 Every count is checked against the bytes that are left before anything is allocated for it.
 """
 
+import codecs
+import io
 import math
 import re
 import struct
@@ -54,34 +56,44 @@ class Instance:
 
 
 class _Binary:
-    def __init__(self, data: bytes, long_bytes: int) -> None:
-        self.data, self.at, self._long = data, 0, f"i{long_bytes}"
+    def __init__(self, file: io.BufferedIOBase, long_bytes: int) -> None:
+        self._file, self._size, self._long, self.at = file, file.seek(0, io.SEEK_END), f"i{long_bytes}", 0
 
-    def _advance(self, size: int) -> int:
-        if not 0 <= size <= len(self.data) - self.at:
-            raise ValueError(f"{size:,} bytes are expected at byte {self.at:,} of {len(self.data):,}")
+    def _advance(self, size: int) -> None:
+        if not 0 <= size <= self._size - self.at:
+            raise ValueError(f"{size:,} bytes are expected at byte {self.at:,} of {self._size:,}")
+        self._file.seek(self.at)
         self.at += size
-        return self.at - size
 
     def integer(self) -> int:
-        return struct.unpack_from("<i", self.data, self._advance(4))[0]
+        return struct.unpack("<i", self.raw(4))[0]
 
     def number(self) -> float:
-        return struct.unpack_from("<d", self.data, self._advance(8))[0]
+        return struct.unpack("<d", self.raw(8))[0]
 
     def raw(self, size: int) -> bytes:
-        return self.data[self._advance(size) : self.at]
+        self._advance(size)
+        return self._file.read(size)
 
     def array(self, count: int, dtype: str) -> np.ndarray:
         stored = np.dtype("<" + (self._long if dtype == "i8" else dtype))
-        return np.frombuffer(self.data, stored, count, self._advance(count * stored.itemsize)).astype(dtype)
+        self._advance(count * stored.itemsize)
+        values = np.empty(count, stored)
+        if self._file.readinto(values.data) < values.nbytes:
+            raise ValueError("it shrank while it was read")
+        return values.astype(dtype, copy=False)
 
     def is_finished(self) -> bool:
-        return self.at == len(self.data)
+        return self.at == self._size
 
 
 class _Text(_Binary):
     """Each value or array is a line. Strings and byte arrays are as in a binary file."""
+
+    def __init__(self, text: bytes) -> None:
+        line_end = re.search(rb"\r\n?|\n", text)  # the first tells, since strings may hold any bytes
+        self.data = text.removeprefix(codecs.BOM_UTF8).replace(line_end[0] if line_end else b"\n", b"\n")
+        super().__init__(io.BytesIO(self.data), 8)
 
     def _word(self) -> bytes:
         if not (match := _WORD.match(self.data, self.at)):
@@ -210,17 +222,15 @@ def _tensor(storage: Any, size: list[int], stride: list[int], offset: int, dtype
 
 def read_objects(path: Path) -> Any:
     """A file's object: None, a bool, a float, text, a Tensor, a Table or an Instance. Damage raises ValueError."""
-    data = path.read_bytes()
-    if b"\0" not in data[:4]:  # a binary file starts with a small 32-bit number
-        text = data.removeprefix(b"\xef\xbb\xbf")
-        line_end = re.search(rb"\r\n?|\n|$", text)  # the first tells, since strings may hold any bytes
-        return _Parser(_Text(text.replace((line_end and line_end[0]) or b"\n", b"\n"), 8)).parse()
-    # Nothing records the size of a long, which was 4 bytes on Windows and on 32-bit machines.
-    failures = []
-    for long_bytes in (8, 4):
-        stream = _Binary(data, long_bytes)
-        try:
-            return _Parser(stream).parse()
-        except ValueError as error:
-            failures.append((stream.at, str(error)))
+    with path.open("rb") as file:
+        if b"\0" not in file.read(4):  # a binary file starts with a small 32-bit number
+            return _Parser(_Text(path.read_bytes())).parse()
+        # Nothing records the size of a long, which was 4 bytes on Windows and on 32-bit machines.
+        failures = []
+        for long_bytes in (8, 4):
+            stream = _Binary(file, long_bytes)
+            try:
+                return _Parser(stream).parse()
+            except ValueError as error:
+                failures.append((stream.at, str(error)))
     raise ValueError(max(failures, key=lambda failure: failure[0])[1])
