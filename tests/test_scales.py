@@ -150,6 +150,7 @@ def test_statistics_stream_by_scale_and_leave_out_nan(monkeypatch):
         ({"scales": ()}, "1 to 16 scales"),
         ({"scales": (1, 0.5)}, "scales=0.5"),
         ({"stride": 0}, "stride=0"),
+        ({"stride": 10**30}, "past the limit"),
         ({"preprocess": {"colour": "hsv"}}, "colour='hsv'"),
         ({"preprocess": {"recipe": "YUX"}}, "letters YUV"),
         ({"preprocess": {"recipe": "YU"}}, "2-channel"),

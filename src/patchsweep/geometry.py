@@ -11,6 +11,7 @@ import numpy as np
 from patchsweep.errors import ArgumentError, whole_number
 
 Shape = tuple[int, ...]
+_LONGEST = 1 << 40
 
 
 def per_axis(name: str, value: Any, rank: int) -> Shape:
@@ -18,7 +19,9 @@ def per_axis(name: str, value: Any, rank: int) -> Shape:
     sizes = tuple(value) if np.ndim(value) else (value,) * rank
     if len(sizes) != rank:
         raise ArgumentError(f"{name}={value!r} has {len(sizes)} sizes, but the image has {rank} spatial axes")
-    return tuple(whole_number(name, size) for size in sizes)
+    if max(sizes := tuple(whole_number(name, size) for size in sizes)) > _LONGEST:
+        raise ArgumentError(f"{name}={value!r} is past the limit of {_LONGEST:,}")
+    return sizes
 
 
 def ceil_div(size: int, step: int) -> int:
