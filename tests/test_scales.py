@@ -194,6 +194,7 @@ UNSHAREABLE = {
     "summary of the whole patch": lambda: Wraps(lambda x: x - x.mean((1, 2, 3), keepdim=True)),
     "calls std": lambda: Wraps(lambda x: x / x.std((2, 3), keepdim=True)),
     "mixes the patches": lambda: Wraps(lambda x: x / x.abs().max()),
+    "max in Wraps": lambda: Wraps(lambda x: 20 * x / (20 * x).max().clamp(min=62)),  # only a bright patch disturbs
     "values in Python": lambda: Wraps(lambda x: x if x.max() > 3 else -x),
     "flipped": lambda: Wraps(lambda x: x.flip(3)),
 }

@@ -189,8 +189,6 @@ def _read_tiff(path: Path) -> Image:
         is_lossy = page.compression in (tifffile.COMPRESSION.JPEG, tifffile.COMPRESSION.OJPEG)
         orientation = int(page.tags.valueof("Orientation", 1))
         bits = page.bitspersample if pixels.dtype.kind in "bu" and isinstance(page.bitspersample, int) else None
-    pixels, missing = (
-        pixels.astype(np.uint8) if pixels.dtype == bool else pixels,
-        None if math.isnan(nodata) else nodata,
-    )
+    pixels = pixels.astype(np.uint8) if pixels.dtype == bool else pixels
+    missing = None if math.isnan(nodata) else nodata
     return Image(pixels, str(path), palette, has_alpha, missing, is_lossy, orientation, bits)

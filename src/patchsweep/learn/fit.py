@@ -83,11 +83,9 @@ class _Trainer:
 @torch.enable_grad()
 def fit(lesson: Lesson, steps: int | None, seconds: float, report: Callable[[Status], None]) -> Result:
     """Train for `steps` or, without them, for `seconds`."""
-    trainer, snapshot, score = (
-        _Trainer(lesson.network, torch.from_numpy(lesson.shares).float()),
-        lesson.snapshot,
-        lesson.score,
-    )
+    trainer = _Trainer(lesson.network, torch.from_numpy(lesson.shares).float())
+    snapshot = lesson.snapshot
+    score = lesson.score
     began, done, checks, best, loss = time.perf_counter(), 0.0, 0, -math.inf, math.nan
     kept_model, kept_score = snapshot(), None
     with _first_interrupt() as interrupted:

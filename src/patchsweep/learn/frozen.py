@@ -81,10 +81,8 @@ def frozen_lesson(trunk: Model, held: Holdout, seed: int, report: Callable[[floa
     rows, targets, is_held = _feature_rows(trunk, held, rng, report)
     own = np.flatnonzero(~is_held)
     own = own[targets[own].argsort(kind="stable")]
-    counts, network = (
-        count_classes(targets[own], len(classes)),
-        _Classifier(rows[own[:: len(own) // 50_000 + 1]], len(classes)),
-    )
+    counts = count_classes(targets[own], len(classes))
+    network = _Classifier(rows[own[:: len(own) // 50_000 + 1]], len(classes))
 
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
         while True:

@@ -75,11 +75,9 @@ def parts_of(description: dict[str, Any], tensors: dict[str, Tensor]) -> dict[st
     )
     first, preprocess = graphs[0], Preprocess(**description["preprocess"])
     head = storage.from_data(description["head"], tensors) if description.get("head") else None
-    scales, classes, values = (
-        scale_factors(description.get("scales", 1), len(first.patch)),
-        None,
-        description["value_range"],
-    )
+    scales = scale_factors(description.get("scales", 1), len(first.patch))
+    classes = None
+    values = description["value_range"]
     preprocess.check_scales(len(scales))
     if fields := description["classes"]:
         classes = Classes(**{key: tuple(item) if isinstance(item, list) else item for key, item in fields.items()})  # type: ignore[arg-type]

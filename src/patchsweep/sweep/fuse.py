@@ -137,10 +137,8 @@ class _Fuser:
             return [read.then(number, is_plain=True) for read in reads]
         if node.op == "select" and (steps := set(np.diff(node.options["channels"]).tolist())) in ({0}, {1}, set()):
             read = self.single(source)
-            first, is_repeated = (
-                node.options["channels"][0] * (not read.part.is_repeated),
-                read.part.is_repeated or 0 in steps,
-            )
+            first = node.options["channels"][0] * (not read.part.is_repeated)
+            is_repeated = read.part.is_repeated or 0 in steps
             picked = read.then(number, not is_repeated, channels=node.channels, is_repeated=is_repeated)
             return [replace(picked, first_channel=read.first_channel + first)]
         if self.kernels and self.feeds_arithmetic(number):
@@ -182,8 +180,8 @@ class _Fuser:
 
     def sums_a_whole_map(self, node: Node) -> bool:
         """In a dense graph a node of size 1 still has an output for each pixel. A graph with borders is not dense."""
-        has_borders = any(each.op in PLACED for each in self.nodes)
-        return node.op in ("statistics", "sum_pool") and has_borders and max(*node.size, *node.window.dilation) == 1
+        is_one_sum = node.op in ("statistics", "sum_pool") and max(*node.size, *node.window.dilation) == 1
+        return is_one_sum and any(each.op in PLACED for each in self.nodes)
 
     def following(self, number: int) -> int | None:
         """The only node that reads this one, if it reads nothing else."""

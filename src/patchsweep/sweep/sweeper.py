@@ -101,11 +101,9 @@ class Sweeper:
         if isinstance(net, Graph):
             return make(net.channels, net.patch)
         first_convolution(net)  # refuses what is no module
-        return (
-            ImageNetwork(net, self._repeats, self._method)
-            if self._patch is None
-            else if_obvious(net, self._patch, make)
-        )
+        if self._patch is None:
+            return ImageNetwork(net, self._repeats, self._method)
+        return if_obvious(net, self._patch, make)
 
     def _network(self, number: int, shape: Shape, channels: int) -> PatchNetwork | ImageNetwork:
         network, net, rank = self._networks[number], self._nets[number], len(shape) - 1

@@ -47,7 +47,7 @@ class TorchBatches:
     ) -> None:
         self._net, self._name, self._repeats, self._layout = net, name, list(repeats), torch.contiguous_format
         self._weight_bytes = sum(tensor.nbytes for tensor in tensors_in([*weights]))
-        generator, strengths = torch.Generator().manual_seed(0), torch.tensor([1, -3, 0.2]).view(-1, *[1] * len(patch))
+        generator, strengths = torch.Generator().manual_seed(0), torch.tensor([1, -3, 1e6]).view(-1, *[1] * len(patch))
         examples = (torch.rand(channels, 3, *patch, generator=generator) * strengths).numpy()
         try:
             with _Meter() as meter:
@@ -60,10 +60,13 @@ class TorchBatches:
         self._is_batched = any(self._agrees(layout, examples, alone) for layout in layouts * may_batch)
 
     def _agrees(self, layout: torch.memory_format, examples: np.ndarray, alone: np.ndarray) -> bool:
-        """`forward` may mix the patches of a batch, or take a view that needs PyTorch's usual layout."""
+        """`forward` may mix the patches of a batch, or take a view that needs PyTorch's usual layout.
+
+        The last example is far stronger than the others, and is there only to disturb them.
+        """
         self._layout = layout
         try:
-            return nearly_equal(torch.from_numpy(self(examples)), torch.from_numpy(alone))
+            return nearly_equal(torch.from_numpy(self(examples.copy())[:-1]), torch.from_numpy(alone[:-1]))
         except Exception:  # the user's own code may raise anything
             return False
 
@@ -71,9 +74,8 @@ class TorchBatches:
     @torch.autocast("cpu", enabled=False)
     def __call__(self, patches: np.ndarray) -> np.ndarray:
         """(C, N, *patch) -> (N, F)."""
-        batch: Tensor = torch.from_numpy(
-            patches.astype(np.float32, copy=False)[self._repeats or slice(None)]
-        ).transpose(0, 1)
+        channels = patches.astype(np.float32, copy=False)[self._repeats or slice(None)]
+        batch = torch.from_numpy(channels).transpose(0, 1)
         if len(outputs := tensors_in(self._net(batch.contiguous(memory_format=self._layout)))) != 1:
             raise ValueError(f"it returns {len(outputs)} tensors, but one is needed")
         return outputs[0].reshape(len(batch), -1).float().numpy()

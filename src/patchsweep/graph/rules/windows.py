@@ -129,10 +129,8 @@ def _average_pool(
     padding: Any = 0, ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None,
 ) -> Traced:  # fmt: skip
     window, before = {"kernel": kernel_size, "stride": stride or kernel_size}, sizes_of(builder, padding)
-    source, scale = (
-        spatial_map(builder, input, shape),
-        1 / (divisor_override or math.prod(sizes_of(builder, kernel_size))),
-    )
+    source = spatial_map(builder, input, shape)
+    scale = 1 / (divisor_override or math.prod(sizes_of(builder, kernel_size)))
     node = slide(builder, "sum_pool", source, shape[2:], window, before, options={"scale": scale})
     counted = before if count_include_pad else (0,) * builder.rank
     size, reads = plus(input.shape[2:], plus(counted, counted)), builder.nodes[node].window.reads(shape[2:])
