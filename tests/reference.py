@@ -53,6 +53,11 @@ def enliven(net):
     return net.eval()
 
 
+def two_pools(channels=3):
+    layers = [nn.Conv2d(channels, 20, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(20, 32, 3), nn.ReLU(), nn.MaxPool2d(2)]
+    return enliven(nn.Sequential(*layers, nn.Conv2d(32, 5, 2), nn.Flatten())), (14, 14)
+
+
 ACTIVATIONS = [
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.RReLU, nn.ELU, nn.CELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish),
     *(nn.Tanh, nn.Sigmoid, nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid, nn.Softplus, nn.Softsign, nn.LogSigmoid),

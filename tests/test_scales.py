@@ -20,6 +20,7 @@ from reference import (
     enliven,
     networks,
     noise,
+    two_pools,
     yuv,
 )
 from torch import nn
@@ -29,11 +30,6 @@ from patchsweep.sweep import cost, passes
 from patchsweep.sweep.sparse import Chosen, boxes_to_sweep
 
 RECIPE = "YYYUUUVVVYYYYYYY"
-
-
-def two_pools(channels=3):
-    layers = [nn.Conv2d(channels, 20, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(20, 32, 3), nn.ReLU(), nn.MaxPool2d(2)]
-    return enliven(nn.Sequential(*layers, nn.Conv2d(32, 5, 2), nn.Flatten())), (14, 14)
 
 
 def expected_of(net, image, patch, scales, border="reflect"):

@@ -8,17 +8,23 @@ import torch
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import ACTIVATIONS, FORWARD_PATCH, FORWARDS, Forward, assert_exact, each_pixel, enliven, networks, noise
+from reference import (
+    ACTIVATIONS,
+    FORWARD_PATCH,
+    FORWARDS,
+    Forward,
+    assert_exact,
+    each_pixel,
+    enliven,
+    networks,
+    noise,
+    two_pools,
+)
 from torch import nn
 
 import patchsweep as ps
 
 METHODS = ["auto", "direct", "winograd", "fft", "torch"]
-
-
-def two_pools(channels=3):
-    layers = [nn.Conv2d(channels, 20, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(20, 32, 3), nn.ReLU(), nn.MaxPool2d(2)]
-    return enliven(nn.Sequential(*layers, nn.Conv2d(32, 5, 2), nn.Flatten())), (14, 14)
 
 
 @st.composite

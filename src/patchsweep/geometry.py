@@ -44,7 +44,7 @@ def times(first: Sequence[int], second: Sequence[int]) -> Shape:
     return tuple(a * b for a, b in zip(first, second, strict=True))
 
 
-def even_block(size: Shape, pixels: float) -> Shape:
+def square_block(size: Shape, pixels: float) -> Shape:
     """A block of at most so many pixels, as square as `size` allows, that divides it evenly."""
     block = list(size)
     for rank, axis in zip(range(len(size), 0, -1), np.argsort(size), strict=True):
@@ -56,6 +56,11 @@ def even_block(size: Shape, pixels: float) -> Shape:
 def every(stride: Sequence[int]) -> tuple[Any, ...]:
     """Selects the pixels 0, stride, 2 * stride and so on from the trailing axes of an array."""
     return (..., *(slice(None, None, step) for step in stride))
+
+
+def shrunk(size: Sequence[int], step: Sequence[int]) -> Shape:
+    """How many steps cover each axis."""
+    return tuple(ceil_div(a, b) for a, b in zip(size, step, strict=True))
 
 
 def show_shape(shape: Sequence[int]) -> str:
@@ -103,7 +108,7 @@ class Region:
 
     def thinned(self, stride: Shape) -> "Region":
         """The numbers of those of the pixels 0, stride, 2 * stride and so on that lie in this region."""
-        return Region(tuple(map(ceil_div, self.start, stride)), tuple(map(ceil_div, self.stop, stride)))
+        return Region(shrunk(self.start, stride), shrunk(self.stop, stride))
 
     def under_patches(self, patch: Shape) -> "Region":
         """Every pixel that the patches of this region's pixels hold. With patch 4, pixel 10 holds [8, 12)."""

@@ -120,10 +120,13 @@ class Preprocess:
         moments: dict[int, list[Any]] = {}
         for image in images:
             convert = replace(plain, recipe=None, fill=False).with_peak(type_peak(image.dtype))
-            for number, scale in enumerate(scale_factors(scales, len(image.shape) - 1)):
-                rows = round_up(_CHUNK * image.shape[1] // math.prod(image.shape) + 1, scale[0])
-                bands = (np.asarray(image[:, top : top + rows]) for top in range(0, image.shape[1], rows))
-                moments.setdefault(number, []).extend(_moments(convert(box_average(band, scale))) for band in bands)
+            factors = scale_factors(scales, len(image.shape) - 1)
+            whole_boxes = math.lcm(*(scale[0] for scale in factors))
+            rows = round_up(_CHUNK * image.shape[1] // math.prod(image.shape) + 1, whole_boxes)
+            for top in range(0, image.shape[1], rows):
+                band = np.asarray(image[:, top : top + rows])
+                for number, scale in enumerate(factors):
+                    moments.setdefault(number, []).append(_moments(convert(box_average(band, scale))))
         if not moments or len({len(count) for count, _, _ in moments[0]}) > 1:
             raise ArgumentError("statistics need at least one image, and the same channels in all")
         mean, std = np.array([*map(_pooled, moments.values())]).swapaxes(0, 1)
@@ -162,10 +165,10 @@ class Preprocess:
         once, repeats = np.unique(self.recipe, return_inverse=True)
         return replace(self, recipe=once.tolist()), tuple(repeats.tolist())
 
-    def __call__(self, pixels: np.ndarray, axis: int = 0) -> np.ndarray:
-        """A new float32 array, by the first scale's statistics. The channels lie along `axis`."""
-        self.channels_from(pixels.shape[axis])
-        planes, peak = np.moveaxis(pixels, axis, 0), self.peak or (type_peak(pixels.dtype) if self.colour else 1.0)
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        """A new float32 array from (C, ...) pixels, by the first scale's statistics."""
+        self.channels_from(len(pixels))
+        planes, peak = pixels, self.peak or (type_peak(pixels.dtype) if self.colour else 1.0)
         with np.errstate(invalid="ignore", over="ignore"):
             if self.colour and self.colour != "rgb":
                 planes = _mixed(planes.astype(np.float32, copy=False), COLOURS[self.colour][1])
@@ -177,7 +180,7 @@ class Preprocess:
             result /= std
         if self.fill and pixels.dtype.kind == "f":
             result[~np.isfinite(result)] = 0
-        return np.moveaxis(result[list(self.recipe)] if self.recipe else result, 0, axis)
+        return result[list(self.recipe)] if self.recipe else result
 
 
 def _mixed(planes: np.ndarray, matrix: np.ndarray) -> np.ndarray:

@@ -34,9 +34,12 @@ def parse_code(value: Value, is_colour: bool) -> int:
     raise ArgumentError(f"{value!r} is not a value of these labels; {wanted} is needed")
 
 
+def ignored_values(ignore: Value | list[Value] | None) -> list[Value]:
+    return [] if ignore is None else ignore if isinstance(ignore, list) else [ignore]
+
+
 def unlabelled_codes(are_scribbles: bool, ignore: Value | list[Value] | None, is_colour: bool) -> list[int]:
-    values = [] if ignore is None else ignore if isinstance(ignore, list) else [ignore]
-    return [0] * are_scribbles + [parse_code(value, is_colour) for value in values]
+    return [0] * are_scribbles + [parse_code(value, is_colour) for value in ignored_values(ignore)]
 
 
 def parse_names(names: Names, is_colour: bool) -> list[str] | dict[int, str]:

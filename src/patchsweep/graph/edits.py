@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from patchsweep.errors import ArgumentError
-from patchsweep.geometry import Shape, ceil_div
+from patchsweep.geometry import Shape, shrunk
 from patchsweep.graph.table import Graph, Node, Window
 
 _KEEP_CHANNELS_APART = ("input", "pad", "crop", "max_pool", "sum_pool")
@@ -67,5 +67,5 @@ def thinned(graph: Graph, stride: Shape) -> Graph:
     """The image-to-image network that keeps the outputs 0, stride, 2 * stride and so on."""
     if max(stride) == 1:
         return graph
-    size = tuple(map(ceil_div, graph.nodes[-1].size, stride))
+    size = shrunk(graph.nodes[-1].size, stride)
     return _then(graph, "crop", graph.features, size, Window.of((1,) * len(size), stride=stride))

@@ -68,11 +68,10 @@ def _extremes(index: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> tuple
 
 
 class Reach:
-    """Follows regions back through a graph. `is_placed` tells that their shapes depend on where they lie."""
+    """Follows regions back through a graph."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.is_placed = any(node.op in PLACED for node in graph.nodes)
         self.lookups = {
             number: [_lookup(node, axis, count) for axis, count in enumerate(graph.nodes[node.inputs[0]].size)]
             for number, node in enumerate(graph.nodes)
@@ -104,7 +103,7 @@ class Reach:
 
     def largest(self, tile: Shape) -> list[Shape]:
         """For each node, the most that a tile of the output needs, wherever it lies."""
-        if not self.is_placed:
+        if not self.graph.is_placed:
             return [region.shape for region in self.regions(Region.of(tile))]
         axes = []
         for axis, (side, size) in enumerate(zip(tile, self.graph.nodes[-1].size, strict=True)):

@@ -1,5 +1,6 @@
 """The layer graph: a table of nodes in running order, from the input to the output."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -70,6 +71,11 @@ class Graph:
     @property
     def features(self) -> int:
         return self.nodes[-1].channels
+
+    @functools.cached_property
+    def is_placed(self) -> bool:
+        """Whether it has borders of its own, so that what a region needs depends on where the region lies."""
+        return any(node.op in PLACED for node in self.nodes)
 
     def consumers(self) -> list[list[int]]:
         """For each node, the nodes that read it, in order."""

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from patchsweep.geometry import Shape, ceil_div
+from patchsweep.geometry import Shape
 from patchsweep.kernels.codelet import call, codelet, kernel, pointer
 from patchsweep.kernels.threads import next_task, share
-from patchsweep.kernels.vector import LANES, VECTOR_BYTES, Emitter, Int, Variable
+from patchsweep.kernels.vector import LANES, VECTOR_BYTES, Emitter, Int, Variable, vectors
 
 _VALUES_A_TASK = 1 << 16
 
@@ -143,7 +143,7 @@ def bind_resize(
     rows, columns = _tap_table(offsets, weights), _tap_table(taps[-1][0] * source.strides[-2], taps[-1][1])
     routine, numbers = _blend(row_taps=rows.shape[1], taps=columns.shape[1]), np.arange(len(rows))
     addresses = rows.ctypes.data + numbers * rows.strides[0], target.ctypes.data + numbers * target.strides[-3]
-    pitch = ceil_div(target.shape[-1], LANES) * VECTOR_BYTES
+    pitch = vectors(target.shape[-1]) * VECTOR_BYTES
     work = functools.partial(_each_row, routine, *addresses, np.array([columns.ctypes.data, len(columns), pitch, 0]))
     return lambda _kept=(rows, columns): share(work, threads)  # type: ignore[misc]
 

@@ -12,7 +12,7 @@ from patchsweep.kernels.algorithms import Algorithm
 from patchsweep.kernels.moves import Part
 from patchsweep.kernels.product import ROWS
 from patchsweep.kernels.transform import scratch_bytes
-from patchsweep.kernels.vector import LANES, VECTOR_BYTES
+from patchsweep.kernels.vector import VECTOR_BYTES, vectors
 
 LINE = 64  # bytes in a cache line
 
@@ -60,10 +60,6 @@ class Method:
     block: int
     shared: bool = False
     contrast: float = math.inf  # a tile whose amplitude exceeds its weakest window's by more is computed directly
-
-
-def vectors(channels: int) -> int:
-    return ceil_div(channels, LANES)
 
 
 def tile_counts(layer: FusedLayer, algorithm: Algorithm, size: Any, least: Any = min) -> tuple[Any, ...]:

@@ -12,12 +12,12 @@ import numpy as np
 from patchsweep.geometry import Region, Shape, ceil_div, every, round_up
 from patchsweep.kernels import moves, tiled
 from patchsweep.kernels.algorithms import Algorithm
-from patchsweep.kernels.fused import LINE, Finish, FusedLayer, Method, even_block, memory_layout, tile_counts, vectors
+from patchsweep.kernels.fused import LINE, Finish, FusedLayer, Method, even_block, memory_layout, tile_counts
 from patchsweep.kernels.product import ROWS, depthwise, panels, product
 from patchsweep.kernels.softmax import softmax
 from patchsweep.kernels.threads import share
 from patchsweep.kernels.transform import transform
-from patchsweep.kernels.vector import LANES, VECTOR_BYTES
+from patchsweep.kernels.vector import LANES, VECTOR_BYTES, vectors
 from patchsweep.kernels.weights import PackedWeights, pack_direct
 
 _ORIGIN = np.zeros(1, np.int64)

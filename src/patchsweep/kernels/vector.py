@@ -9,6 +9,8 @@ from llvmlite import ir
 from numba.core import cgutils, config
 from numba.core.codegen import get_host_cpu_features
 
+from patchsweep.geometry import ceil_div
+
 
 def _vector_unit() -> tuple[int, int]:
     """Lanes in a register and the number of registers, on the processor that Numba compiles for."""
@@ -25,6 +27,10 @@ VECTOR_BYTES = 4 * LANES
 
 _FLOAT, _INT32, _INT = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR, _INT_VECTOR = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT32, LANES)
+
+
+def vectors(channels: int) -> int:
+    return ceil_div(channels, LANES)
 
 
 def _operator(instruction: str, *leading: str) -> Callable[[Any, Any], Any]:

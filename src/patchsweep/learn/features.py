@@ -10,7 +10,7 @@ import numpy as np
 
 from patchsweep.errors import ArgumentError, FileError, whole_number
 from patchsweep.formats import feature_store, files, writers
-from patchsweep.formats.classes import unlabelled_codes
+from patchsweep.formats.classes import ignored_values, unlabelled_codes
 from patchsweep.formats.feature_store import FeatureStore
 from patchsweep.formats.images import open_image
 from patchsweep.formats.labelled import check_same_size, missing
@@ -98,7 +98,6 @@ class _Job:
 
     def _note(self, source: Path, label_file: Path | None) -> dict[str, Any]:
         """Everything that the output depends on."""
-        ignored = [] if self.ignore is None else self.ignore if isinstance(self.ignore, list) else [self.ignore]
         return {
             "format_version": feature_store.FORMAT_VERSION,
             "model": self.model.checksum,
@@ -107,7 +106,7 @@ class _Job:
             "patch": [*self.model.patch],
             "scales": [[*scale] for scale in self.model.scales],
             "stride": [*self.stride],
-            "ignore": [*map(str, ignored)],
+            "ignore": [*map(str, ignored_values(self.ignore))],
             **{name: getattr(self, name) for name in ("levels", "layer", "inside", "preprocessed")},
         }
 

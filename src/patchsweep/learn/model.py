@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from patchsweep.errors import ArgumentError, FileError
 from patchsweep.formats import files
@@ -17,7 +16,6 @@ from patchsweep.formats.labelled import ValueRange, missing, with_channels
 from patchsweep.geometry import Region, Shape
 from patchsweep.graph.dense import why_unshareable
 from patchsweep.graph.edits import flattened_at, up_to_layer
-from patchsweep.graph.operators import evaluate
 from patchsweep.graph.table import Graph
 from patchsweep.learn import model_file
 from patchsweep.preprocess import Preprocess, type_peak
@@ -152,8 +150,8 @@ class Model:
     def classify_at(self, pixels: np.ndarray, where: np.ndarray) -> np.ndarray:
         """The class indices of a mask's pixels."""
         scores = self._sweeper.at(pixels, where)
-        if self.head and len(self.scales) > 1:
-            scores = evaluate(self.head, torch.from_numpy(scores)[..., None, None]).flatten(1).numpy()
+        if self._head_sweeper:
+            scores = self._head_sweeper(scores.T[:, None])[:, 0].T
         return scores.argmax(1)
 
     def _scores(self, pixels: np.ndarray) -> Iterator[tuple[Region, np.ndarray]]:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from patchsweep.geometry import Shape, ceil_div, round_up
 from patchsweep.graph.table import Node
 from patchsweep.kernels.algorithms import Algorithm
-from patchsweep.kernels.fused import FusedLayer, Method, even_block, scratch_size, tile_counts, vectors
+from patchsweep.kernels.fused import FusedLayer, Method, even_block, scratch_size, tile_counts
 from patchsweep.kernels.product import ROWS
-from patchsweep.kernels.vector import VECTOR_BYTES
+from patchsweep.kernels.vector import VECTOR_BYTES, vectors
 
 _WINOGRAD_TILES = (4, 6, 7, 8)
 _FFT_TILES = (8, 10, 12, 14, 16, 20, 24, 32)

@@ -85,7 +85,7 @@ class _Prepared:
     programs: dict[tuple[int, int, Region], Callable[[Task], None]] = field(default_factory=dict)
 
     def program_for(self, worker: int, task: Task) -> Callable[[Task], None]:
-        key = worker, task.pixels.shape[1], task.tile if self.layout.reach.is_placed else Region.of(task.tile.shape)
+        key = worker, task.pixels.shape[1], task.tile if self.layout.graph.is_placed else Region.of(task.tile.shape)
         if key not in self.programs:
             if len(self.programs) > _MOST_PROGRAMS * self.plan.workers:
                 self.programs.clear()

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from patchsweep.graph.operators import RESIZE_TAPS
-from patchsweep.graph.table import PLACED, Graph, Node, Window
+from patchsweep.graph.table import Graph, Node, Window
 from patchsweep.kernels.fused import Finish, FusedLayer
 from patchsweep.kernels.moves import Part
 from patchsweep.kernels.vector import LANES
@@ -78,6 +78,7 @@ def _is_small_pool(node: Node) -> bool:
 class _Fuser:
     def __init__(self, graph: Graph, kernels: bool) -> None:
         self.nodes, self.consumers, self.kernels = graph.nodes, graph.consumers(), kernels
+        self.is_placed = graph.is_placed
         self.point = Window.of((1,) * len(graph.patch))
         # For each node: whether a NaN in it is in all of a pixel's channels.
         self.is_mixed = [False]
@@ -181,7 +182,7 @@ class _Fuser:
     def sums_a_whole_map(self, node: Node) -> bool:
         """In a dense graph a node of size 1 still has an output for each pixel. A graph with borders is not dense."""
         is_one_sum = node.op in ("statistics", "sum_pool") and max(*node.size, *node.window.dilation) == 1
-        return is_one_sum and any(each.op in PLACED for each in self.nodes)
+        return is_one_sum and self.is_placed
 
     def following(self, number: int) -> int | None:
         """The only node that reads this one, if it reads nothing else."""

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from patchsweep.errors import ArgumentError, LayerError
-from patchsweep.geometry import Shape
+from patchsweep.geometry import Region, Shape
 from patchsweep.graph.capture import DoesNotRun, capture, capture_image
 from patchsweep.graph.dense import rewrite, why_unshareable
 from patchsweep.graph.edits import fold_repeats, thinned
@@ -54,6 +54,10 @@ class PatchNetwork:
             raise ArgumentError(f"the recipe has {len(repeats)} channels, but the network takes {graph.channels}")
         self.graph = fold_repeats(graph, repeats)
         self.channels, self.features, self.unshared = self.graph.channels, graph.features, why_unshareable(graph)
+
+    def in_image(self, region: Region) -> Region:
+        """A region of the network's input as pixels of the image, where pixel 0's patch starts at -(patch // 2)."""
+        return region.relative_to([size // 2 for size in self.patch])
 
     def dense(self, stride: Shape) -> Planner:
         if stride not in self._dense:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from patchsweep.errors import ArgumentError
-from patchsweep.geometry import Region, Shape, ceil_div, round_up, show_shape, times
+from patchsweep.geometry import Region, Shape, ceil_div, round_up, show_shape, shrunk, times
 from patchsweep.graph.operators import multiply_adds
 from patchsweep.sweep import cost
 from patchsweep.sweep.networks import ImageNetwork, PatchNetwork
@@ -41,10 +41,10 @@ class Pass:
     request: Request  # with the tile in output pixels
 
     def __post_init__(self) -> None:
-        self.scaled_size = tuple(map(ceil_div, self.shape[1:], self.scale))
+        self.scaled_size = shrunk(self.shape[1:], self.scale)
         self.step = tuple(k // s if k % s == 0 else 1 for k, s in zip(self.stride, self.scale, strict=True))
         self._spacing = times(self.step, self.scale)  # of the grid, in pixels of the stored image
-        self.size: Shape = tuple(map(ceil_div, self.shape[1:], self.stride))  # of the output
+        self.size: Shape = shrunk(self.shape[1:], self.stride)  # of the output
         if isinstance(self.network, PatchNetwork):
             self.features: int = self.network.features
             return
@@ -52,7 +52,7 @@ class Pass:
         self.features = last.channels
         if max(self.scale) == 1:
             self.size = last.size
-        elif last.size != tuple(map(ceil_div, self.scaled_size, self.step)):
+        elif last.size != shrunk(self.scaled_size, self.step):
             sizes = f"{show_shape(self.scaled_size)} gives {show_shape(last.size)}"
             raise ArgumentError(f"scales need a network that keeps the image's size, but {sizes}")
 
@@ -76,7 +76,7 @@ class Pass:
         return replace(self.request, size=size, result_copies=2 * spread, pixel_copies=4 + stored, **changes)
 
     def _dense_plan(self, grid: Shape, repeats: int = 1) -> Plan:
-        tile = self.request.tile and (1, *map(ceil_div, times(self.request.tile, self.stride), self._spacing))
+        tile = self.request.tile and (1, *shrunk(times(self.request.tile, self.stride), self._spacing))
         planner = self._planner
         if isinstance(self.network, PatchNetwork):
             return planner.plan(self._request((1, *grid), tile=tile, repeats=_rounded(repeats)))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from patchsweep.errors import ArgumentError, whole_number
-from patchsweep.geometry import Shape, ceil_div, show_shape
+from patchsweep.geometry import Shape, show_shape, shrunk
 from patchsweep.kernels.fused import tile_counts
 from patchsweep.sweep import cost
 from patchsweep.sweep.layout import Layout
@@ -62,7 +62,7 @@ class Plan:
 
     @property
     def tiles(self) -> int:
-        return math.prod(map(ceil_div, (self.patches, *self.size), (self.batch, *self.tile)))
+        return math.prod(shrunk((self.patches, *self.size), (self.batch, *self.tile)))
 
     def outline(self) -> str:
         if self.patches > 1 or self.unshared:
@@ -89,7 +89,7 @@ class Plan:
         smallest = layout.smallest_regions
 
         def sides_of(node: int) -> np.ndarray:
-            growth = np.divide(layout.graph.nodes[node].size, whole) if layout.reach.is_placed else 1
+            growth = np.divide(layout.graph.nodes[node].size, whole) if layout.graph.is_placed else 1
             return np.ceil((sides - 1) * growth + smallest[node].shape).T
 
         cycles = cost.set_up_cycles(len(layout.steps), self.threads) + self.pixel_cycles * sides_of(0).prod(0)

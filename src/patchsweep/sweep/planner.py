@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from patchsweep.errors import ArgumentError, LayerError
-from patchsweep.geometry import Shape, ceil_div, round_up, show_shape
+from patchsweep.geometry import Shape, ceil_div, round_up, show_shape, shrunk
 from patchsweep.graph.operators import multiply_adds
 from patchsweep.graph.table import Graph
 from patchsweep.kernels.weights import WORKING_BYTES
@@ -110,7 +110,7 @@ class Planner:
     def _plan_tile(self, request: Request, tile: Shape, sizes: list[Shape], workers: int, arena: int) -> Plan:
         """The fastest methods that fit beside the maps, or else the smallest."""
         steps, budget, team = self.layout.steps, request.budget, request.threads // workers
-        tiles = math.prod(map(ceil_div, request.size, tile))
+        tiles = math.prod(shrunk(request.size, tile))
         count = round_up(tiles * request.repeats, workers)  # an idle worker costs as much as a busy one
         floats = [math.prod(size) * node.channels for size, node in zip(sizes, self.graph.nodes, strict=True)]
         in_torch = [sum(floats[node] for node in (s.output, *s.node.inputs)) for s in steps if s.kind == "torch"]
@@ -119,7 +119,7 @@ class Planner:
         written = 4 * sum(floats[step.output] for step in steps)
         other_cycles = cost.moving_cycles(floats[0], floats[-1], written, workers * arena, team)
         other_cycles += sum(cost.torch_cycles(s.node) * math.prod(sizes[s.output]) for s in steps if not s.layer)
-        if self.layout.reach.is_placed and request.size[0] == 1:
+        if self.layout.graph.is_placed and request.size[0] == 1:
             other_cycles += cost.set_up_cycles(len(steps), request.threads)
         choices = [self._options(step, sizes[step.output], team) for step in steps if step.layer]
         fastest = count * sum(min(option.cycles for option in options) for options in choices)
@@ -178,7 +178,7 @@ def _tiles(request: Request, workers: int) -> Iterator[Shape]:
             counts[longest] = round_up(
                 counts[longest], workers // math.gcd(workers, math.prod(counts) // counts[longest])
             )
-        tile = tuple(map(ceil_div, size, counts))
+        tile = shrunk(size, counts)
         if tile != previous and math.prod(tile) <= _MOST_TILE_PIXELS:
             yield tile
         side, previous = side / 1.15, tile

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from patchsweep.errors import ArgumentError
-from patchsweep.geometry import Region, Shape, ceil_div, times
+from patchsweep.geometry import Region, Shape, shrunk, times
 from patchsweep.kernels.patches import reflect_index
 from patchsweep.preprocess import Convert, Preprocess, box_average
 
@@ -33,7 +33,7 @@ class Reader:
 
     def __init__(self, image: Any, scale: Shape, border: str, convert: Convert | None) -> None:
         self._image, self._scale, self._border, self._convert = image, scale, border, convert
-        self._size, self._is_in_memory = tuple(map(ceil_div, image.shape[1:], scale)), isinstance(image, np.ndarray)
+        self._size, self._is_in_memory = shrunk(image.shape[1:], scale), isinstance(image, np.ndarray)
 
     def _converted(self, stored: np.ndarray) -> np.ndarray:
         pixels = box_average(stored, self._scale)

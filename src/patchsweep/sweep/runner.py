@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from patchsweep.geometry import Region, ceil_div, even_block, round_up
+from patchsweep.geometry import Region, ceil_div, round_up, square_block
 from patchsweep.kernels.copies import to_planes, to_rows
 from patchsweep.sweep.engine import Engine, Sink, Task
 from patchsweep.sweep.networks import ImageNetwork, PatchNetwork
@@ -42,7 +42,7 @@ class Runner:
         assert plan.layout
         under, network = plan.layout.reach.regions(tile)[0], self.planned.network
         if isinstance(network, PatchNetwork):
-            under = under.relative_to([size // 2 for size in network.patch])
+            under = network.in_image(under)
         return Task(tile, self.reader.region(under)[:, None], lambda result, threads: sink(result[0], threads))
 
     def _cut(self, plan: Plan, box: Region) -> Iterator[Region]:
@@ -63,7 +63,7 @@ class Runner:
 
         if plan.patches > 1:
             spread = max(math.prod(planned.scale) // math.prod(planned.stride), 1)
-            for part in region.tiles(even_block(region.shape, _BATCHES_A_BLOCK * plan.batch * spread)):
+            for part in region.tiles(square_block(region.shape, _BATCHES_A_BLOCK * plan.batch * spread)):
                 yield part, self._patch_by_patch(plan, part, target(part))
             return
         places = planned.on_grid(region)
@@ -108,7 +108,7 @@ class Runner:
         is_first = np.diff(places[order], prepend=-1) > 0
         numbers, patch_of = numbers[order], is_first.cumsum(dtype=np.int32) - 1
         under = plan.layout.smallest_regions[0] if plan.layout else Region.of(network.patch)
-        corners = pixels[order[is_first]] + under.relative_to([size // 2 for size in network.patch]).start
+        corners = pixels[order[is_first]] + network.in_image(under).start
         size = ceil_div(len(corners), round_up(ceil_div(len(corners), plan.batch), plan.workers))
         for wave in _waves(range(0, len(corners), size), plan.workers):
             tasks, sinks = [], []

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from patchsweep.geometry import Region, Shape, ceil_div
+from patchsweep.geometry import Region, Shape, shrunk
 from patchsweep.kernels.copies import claim_pixels, outer_sum
 
 BoxCycles = Callable[[np.ndarray], np.ndarray]
@@ -56,7 +56,7 @@ class Chosen:
         starts, width = self._line_starts(Region.of(self.size)), self.size[-1]
         starts = starts[np.diff(self.places.searchsorted(starts), append=len(self)) > 0]
         edges = np.append(np.arange(0, width, cell[-1]), width)
-        counts = np.zeros((1, *map(ceil_div, self.size, cell)), np.int64)
+        counts = np.zeros((1, *shrunk(self.size, cell)), np.int64)
         for part in np.array_split(starts, len(starts) * len(edges) // (1 << 20) + 1):
             lines = (index // side for index, side in zip(np.unravel_index(part, self.size)[:-1], cell, strict=False))
             np.add.at(counts, (np.zeros_like(part), *lines), np.diff(self.places.searchsorted(part[:, None] + edges)))
@@ -70,7 +70,7 @@ def boxes_to_sweep(chosen: Chosen, scale: Shape, box_cycles: BoxCycles, patch_cy
     cheaper, on ever coarser grids. Each grid is tried at three shifts, so that no blob stays cut by a grid line. The
     last holds everything, so the result costs no more than a full sweep or than gathering all.
     """
-    size = np.array([*map(ceil_div, chosen.size, scale)])
+    size = np.array(shrunk(chosen.size, scale))
     cycles = box_cycles(np.minimum(_CELL_SIDES[:, None], size))
     least, side = cycles[0], int(_CELL_SIDES[cycles <= 1.25 * cycles[0]][-1])  # finer cells would save little
     counts = chosen.cell_counts(tuple(side * step for step in scale))

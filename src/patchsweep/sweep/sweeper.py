@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from patchsweep.errors import ArgumentError, Error
-from patchsweep.geometry import Region, Shape, ceil_div, even_block, per_axis, show_shape, times
+from patchsweep.geometry import Region, Shape, per_axis, show_shape, shrunk, square_block, times
 from patchsweep.graph.capture import first_convolution, if_obvious
 from patchsweep.graph.table import Graph
 from patchsweep.kernels.memory import Results
@@ -194,8 +194,8 @@ class Sweeper:
                 runner, _ = next(self._runners(image, passes))
                 yield from runner.regions(passes[0].plan(region.shape), region, None)
                 continue
-            block = even_block(region.shape, block_bytes / 4 / features)
-            count = math.prod(map(ceil_div, region.shape, block))
+            block = square_block(region.shape, block_bytes / 4 / features)
+            count = math.prod(shrunk(region.shape, block))
             for part in region.tiles(block):
                 values = self._results.new((features, *part.shape), torch.get_num_threads(), block_bytes)
                 for runner, own in self._runners(image, passes):
@@ -243,7 +243,7 @@ def _output_shape(passes: Sequence[Pass]) -> Shape:
 
 def _chosen(where: Any, size: Shape, stride: Shape) -> Chosen:
     mask = where.numpy(force=True) if isinstance(where, torch.Tensor) else np.asarray(where)
-    if mask.dtype != bool or mask.shape not in (size, tuple(map(ceil_div, size, stride))):
+    if mask.dtype != bool or mask.shape not in (size, shrunk(size, stride)):
         given = f"{mask.dtype} of shape {mask.shape}"
         raise ArgumentError(f"where must be a boolean mask of shape {size}, such as labels > 0, but is {given}")
     if mask.shape == size:

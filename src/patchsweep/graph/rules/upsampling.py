@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchsweep.geometry import Shape, ceil_div, plus
+from patchsweep.geometry import Shape, plus, shrunk
 from patchsweep.graph.builder import Builder, Traced, Unshareable
 from patchsweep.graph.operators import RESIZE_TAPS
 from patchsweep.graph.rules.registry import Constant, ranks, rule, source_of
@@ -47,7 +47,7 @@ def _conv_transpose(
             builder, "conv", node, shape[2:], window, before, channels=shape[1], options=options, tensors=tensors
         )
         return builder.traced(node, shape)
-    phases, blocks = math.prod(stride), tuple(map(ceil_div, plus(shape[2:], padding), stride))
+    phases, blocks = math.prod(stride), shrunk(plus(shape[2:], padding), stride)
     tensors = {"weight": Derived(_by_phase, (weights, stride))}
     tensors["bias"] = None if bias is None else Derived(torch.tile, (biases, (phases,)))
     taps, fields = kernel // stride, {"channels": shape[1] * phases, "options": options, "tensors": tensors}
