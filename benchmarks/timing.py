@@ -12,13 +12,13 @@ from torch import nn
 
 
 def take_turns(
-    engines: dict[str, Callable[[], Any]], rounds: int, check: Callable[[str, Any], None]
+    engines: dict[str, Callable[[], Any]], rounds: int, check: Callable[[str, Any], None], pause: float = 0.2
 ) -> dict[str, float]:
     """Each engine's median seconds, after a first round that warms up. `check` sees every result."""
     seconds: dict[str, list[float]] = {engine: [] for engine in engines}
     for _ in range(rounds + 1):
         for engine, run in engines.items():
-            time.sleep(0.2)  # the last engine's threads spin for a while
+            time.sleep(pause)  # the last engine's threads spin for a while
             began = time.perf_counter()
             result = run()
             seconds[engine].append(time.perf_counter() - began)

@@ -75,7 +75,10 @@ def test_narrower_vectors(lanes, cpu, features):
     target = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "PATCHSWEEP_EXAMPLES": "8"}
     assert int(run_python("-c", "from patchsweep.kernels.vector import LANES; print(LANES)", **target)) == lanes
     chosen = "every_algorithm" + " or random_sweeps or activations or hot_pixel or identity" * (lanes == 8)
-    run_python("-m", "pytest", "-q", __file__, Path(__file__).with_name("test_sweeper.py"), "-k", chosen, **target)
+    others = map(Path(__file__).with_name, ("test_sweeper.py", "test_pooling.py"))
+    run_python(
+        "-m", "pytest", "-q", __file__, *others, "-k", f"{chosen} or random_poolings or edges_of_memory", **target
+    )
 
 
 SWEEP = """

@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from patchsweep.learn.model import Model
     from patchsweep.learn.predict import predict
     from patchsweep.learn.train import train
+    from patchsweep.pooling.layers import MaxPool3d, max_pool3d
     from patchsweep.preprocess import Preprocess
     from patchsweep.sweep.sweeper import Sweeper
 
 __all__ = [
     "Error",
+    "MaxPool3d",
     "Model",
     "PatchFeed",
     "Preprocess",
@@ -32,6 +34,7 @@ __all__ = [
     "evaluate",
     "features",
     "load_torch7",
+    "max_pool3d",
     "open_image",
     "predict",
     "train",
@@ -39,6 +42,7 @@ __all__ = [
 
 # Each name is imported at its first use, so that the command answers --help without loading PyTorch.
 _MODULES = {
+    "MaxPool3d": "pooling.layers",
     "Model": "learn.model",
     "PatchFeed": "feeds.patches",
     "Preprocess": "preprocess",
@@ -49,6 +53,7 @@ _MODULES = {
     "evaluate": "learn.metrics",
     "features": "learn.features",
     "load_torch7": "formats.torch7",
+    "max_pool3d": "pooling.layers",
     "open_image": "formats.images",
     "predict": "learn.predict",
     "train": "learn.train",
@@ -58,7 +63,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'patchsweep' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"patchsweep.{_MODULES[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"patchsweep.{_MODULES[name]}"), name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

@@ -15,6 +15,10 @@ class ArgumentError(Error, ValueError):
     """An argument has a value that can't be used."""
 
 
+class PoolError(ArgumentError, RuntimeError):
+    """A pooling's arguments don't suit its input. PyTorch raises RuntimeError for those."""
+
+
 class FileError(Error):
     """A file is missing, damaged, in the way, or does not match its companions."""
 

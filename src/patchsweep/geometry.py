@@ -32,6 +32,10 @@ def round_up(size: int, step: int) -> int:
     return ceil_div(size, step) * step
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def plus(first: Sequence[int], second: Sequence[int]) -> Shape:
     return tuple(a + b for a, b in zip(first, second, strict=True))
 

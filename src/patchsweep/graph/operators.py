@@ -1,4 +1,4 @@
-"""What each operation of the graph computes, in PyTorch's own operators."""
+"""What each operation of the graph computes, on PyTorch's tensors."""
 
 import itertools
 import math
@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from patchsweep.geometry import Region, Shape, every, minus, plus, times
 from patchsweep.graph.table import PLACED, Graph, Node
+from patchsweep.pooling.layers import max_pool
 
 # Functions of one value, with their arguments after the first and those arguments' defaults.
 ELEMENTWISE: dict[str, dict[str, Any]] = {
@@ -77,7 +78,7 @@ def _conv(node: Node, x: Tensor) -> Tensor:
 
 def _max_pool(node: Node, x: Tensor) -> Tensor:
     window = node.window
-    return getattr(functional, f"max_pool{x.ndim - 2}d")(x, window.kernel, window.stride, 0, window.dilation)
+    return max_pool(x, x.ndim - 2, window.kernel, window.stride, 0, window.dilation, False, False)
 
 
 def _sum_pool(node: Node, x: Tensor) -> Tensor:

@@ -21,7 +21,6 @@ from numba.extending import intrinsic
 from patchsweep.kernels.vector import Emitter, Int
 
 _ARITY = 12
-_SIGNATURE = types.float32(*[types.int64] * _ARITY)
 # Numba watches only the file that defines a function, but the code in a kernel comes from all of these.
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).digest()
 _emitters: dict[str, Callable[..., Any]] = {}
@@ -61,7 +60,21 @@ def _emit(_: Any, name: Any, arguments: Any) -> Any:
     return types.float32(name, arguments), generate
 
 
-def codelet(emit: Callable[..., Any]) -> Callable[..., int]:
+def _for_call(name: str) -> tuple[Any, Any]:
+    def routine(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int, k: int, m: int) -> Any:
+        return _emit(name, (a, b, c, d, e, f, g, h, i, j, k, m))
+
+    return routine, types.float32(*[types.int64] * _ARITY)
+
+
+def _for_parallel_for(name: str) -> tuple[Any, Any]:
+    def routine(begin: int, end: int, arguments: int) -> None:
+        _emit(name, (begin, end, arguments))
+
+    return routine, types.void(*[types.int64] * 3)
+
+
+def codelet(emit: Callable[..., Any], wrap: Callable[[str], tuple[Any, Any]] = _for_call) -> Callable[..., int]:
     """Turn `emit(emitter, *integers, **constants)` into a function from the constants to a routine's address.
 
     The routine takes the integers, and returns the first lane of the vector that `emit` returns, if any.
@@ -72,19 +85,17 @@ def codelet(emit: Callable[..., Any]) -> Callable[..., int]:
     @functools.cache
     def address(**constants: Any) -> int:
         name = _unique_name(emit.__name__, sorted(constants.items()))
-
-        def routine(
-            a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int, k: int, m: int
-        ) -> Any:
-            return _emit(name, (a, b, c, d, e, f, g, h, i, j, k, m))
-
+        routine, signature = wrap(name)
         with _lock:
             if name not in _compiled:
                 _emitters[name] = lambda *arguments: emit(*arguments[:count], **constants)
-                _compiled[name] = _cached(functools.partial(numba.cfunc, _SIGNATURE), routine, name)
+                _compiled[name] = _cached(functools.partial(numba.cfunc, signature), routine, name)
         return _compiled[name].address
 
     return address
+
+
+ranged_codelet = functools.partial(codelet, wrap=_for_parallel_for)  # takes (begin, end, the address of its arguments)
 
 
 @intrinsic

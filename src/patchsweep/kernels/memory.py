@@ -2,9 +2,9 @@
 
 import math
 import weakref
-from collections import deque
 
 import numpy as np
+import torch
 
 from patchsweep.geometry import Shape
 from patchsweep.kernels.threads import share
@@ -19,42 +19,67 @@ def aligned_zeros(count: int) -> np.ndarray:
     return buffer[-buffer.ctypes.data // 4 % _PAGE :][:count]
 
 
-class Results:
-    """Uninitialised float32 arrays for callers to keep. One that they have dropped is used again.
+class Recycler:
+    """Holds the last few large buffers that callers have dropped, to use them again.
 
-    The system takes about as long to map and clear fresh pages as a network with many outputs takes to fill them.
+    The system takes as long to map and clear fresh pages as a fast kernel takes to fill them, or many times longer.
     """
 
-    def __init__(self) -> None:
-        self._dropped: deque[np.ndarray] = deque(maxlen=1)
+    def __init__(self, most_buffers: int = 1, most_bytes: float = math.inf) -> None:
+        self._limits, self._dropped = (most_buffers, most_bytes), dict[int, np.ndarray]()
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Results, ()
+    def __reduce__(self) -> tuple[type, tuple[int, float]]:
+        return type(self), self._limits
 
     def release(self) -> None:
         self._dropped.clear()
+
+    def take(self, size: int) -> np.ndarray | None:
+        """A dropped buffer of so many elements, if there is one. Other threads may be taking and dropping too."""
+        fitting = (key for key, buffer in reversed(self._dropped.copy().items()) if buffer.size == size)
+        return next((taken for key in fitting if (taken := self._dropped.pop(key, None)) is not None), None)
+
+    def lend(self, buffer: np.ndarray) -> np.ndarray:
+        """The same memory, which comes back when nothing refers to it any more."""
+        lent = np.asarray(buffer.data)  # through a memoryview, so that every view keeps `lent` alive and not `buffer`
+        weakref.finalize(lent, Recycler._take_back, weakref.ref(self), buffer)
+        return lent
+
+    @staticmethod
+    def _take_back(owner: "weakref.ref[Recycler]", buffer: np.ndarray) -> None:
+        if (self := owner()) and buffer.nbytes <= self._limits[1]:
+            self._dropped[id(buffer)], total = buffer, 0
+            for count, (key, held) in enumerate(reversed(self._dropped.copy().items()), 1):
+                if count > self._limits[0] or (total := total + held.nbytes) > self._limits[1]:
+                    self._dropped.pop(key, None)
+
+
+class Results(Recycler):
+    """Uninitialised float32 arrays for callers to keep."""
 
     def new(self, shape: Shape, threads: int, spare_bytes: int) -> np.ndarray:
         """Only an array of at most `spare_bytes` is held on to after the caller drops it."""
         size = math.prod(shape)
         if size < _LARGE:
             return np.empty(shape, np.float32)
-        try:
-            buffer = self._dropped.pop()
-        except IndexError:
-            buffer = np.empty(0, np.float32)
-        if buffer.size != size:
+        buffer = self.take(size)
+        self.release()
+        if buffer is None:
             buffer = np.empty(size, np.float32)
             # Threads that first write to the same huge page at once would each clear a page for it.
             parts = np.array_split(buffer[::_PAGE], threads)
             share(lambda thread, _: parts[thread].fill(0), threads)
-        if buffer.nbytes > spare_bytes:
-            return buffer.reshape(shape)
-        lent = np.asarray(buffer.data)  # through a memoryview, so that every view keeps `lent` alive and not `buffer`
-        weakref.finalize(lent, _give_back, weakref.ref(self), buffer)
-        return lent.reshape(shape)
+        return (buffer if buffer.nbytes > spare_bytes else self.lend(buffer)).reshape(shape)
 
 
-def _give_back(owner: "weakref.ref[Results]", buffer: np.ndarray) -> None:
-    if results := owner():
-        results._dropped.append(buffer)
+_tensors = Recycler(most_buffers=8, most_bytes=1 << 29)
+
+
+def large_tensor(shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """An uninitialised dense tensor, on recycled memory or else on the huge pages that NumPy asks for."""
+    size = math.prod(shape) * dtype.itemsize
+    if (buffer := _tensors.take(size)) is None:
+        buffer = np.empty(size + 4 * _PAGE, np.uint8)
+        buffer = buffer[-buffer.ctypes.data % (4 * _PAGE) :][:size]
+    storage = torch.from_numpy(_tensors.lend(buffer)).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from patchsweep.geometry import ceil_div
 from patchsweep.kernels.activations import ACTIVATIONS
 from patchsweep.kernels.codelet import codelet
+from patchsweep.kernels.max_pool import fold_maximum
 from patchsweep.kernels.vector import LANES, VECTOR_BYTES, Emitter, Int, Variable, Vector
 
 PARAMETERS = 4  # vectors for each vector of channels: scale, shift and the activation's two
@@ -33,10 +34,8 @@ def load_parameters(table: Int, channel: Int | int) -> list[Vector]:
 def _pool(kind: str, values: list[Vector]) -> Vector:
     if kind == "sum" or len(values) == 1:
         return functools.reduce(operator.add, values)
-    # The processor's maximum drops NaN, so one comparison for each two values looks for it.
-    pairs = zip(values[::2], [*values[1::2], values[0]], strict=False)
-    has_nan = functools.reduce(operator.or_, [first.either_is_nan(second) for first, second in pairs])
-    return has_nan.choose(math.nan, functools.reduce(Vector.at_least, values))
+    best, _, has_nan = fold_maximum(values[0], values)
+    return has_nan.choose(math.nan, best)
 
 
 COMBINATIONS: dict[str, Callable[[Vector, Vector], Vector]] = {

@@ -1,15 +1,22 @@
 """Run a kernel that releases the GIL on several threads at once, and share its tasks among them."""
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
+import torch
 
 from patchsweep.kernels.codelet import helper, pointer, take_ticket
 
 _ROW = 16  # int64 words, so that each thread's counter has cache lines of its own
+
+# parallel_for(begin, end, least for a thread, ranged codelet, its arguments) is part of PyTorch's stable C interface.
+# Between PyTorch's operators its threads are awake and spinning, so any others would fight them for the cores.
+parallel_for = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch._C.__file__).torch_parallel_for
+parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]
 
 
 @functools.cache

@@ -1,9 +1,9 @@
 """Explicit SIMD for Numba: integers and float32 vectors that emit LLVM IR as Python operates on them."""
 
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Generic, Self, TypeVar
 
 from llvmlite import ir
 from numba.core import cgutils, config
@@ -11,18 +11,20 @@ from numba.core.codegen import get_host_cpu_features
 
 from patchsweep.geometry import ceil_div
 
+_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+
 
 def _vector_unit() -> tuple[int, int]:
     """Lanes in a register and the number of registers, on the processor that Numba compiles for."""
-    features = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-    if "+avx512f" in features:
+    if "+avx512f" in _FEATURES:
         return 16, 32
-    if "+avx" in features:
+    if "+avx" in _FEATURES:
         return 8, 16
-    return 4, 16 if "+sse2" in features else 32
+    return 4, 16 if "+sse2" in _FEATURES else 32
 
 
 LANES, REGISTERS = _vector_unit()
+CONVERTS_FLOAT16 = "+f16c" in _FEATURES or "+sse2" not in _FEATURES
 VECTOR_BYTES = 4 * LANES
 
 _FLOAT, _INT32, _INT = ir.FloatType(), ir.IntType(32), ir.IntType(64)
@@ -55,51 +57,88 @@ class Value:
         model = if_true if isinstance(if_true, Value) else if_false
         return type(model)(self.builder, self.builder.select(self.ir, model.like(if_true).ir, model.like(if_false).ir))
 
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+
+    def any(self) -> "Int":
+        """Whether this condition holds in any lane."""
+        bits = self.builder.bitcast(self.ir, ir.IntType(self.ir.type.count))
+        return Int(self.builder, self.builder.icmp_unsigned("!=", bits, bits.type(0)))
+
+    def shuffle(self, lanes: list[int], other: Self | None = None) -> Self:
+        """Pick lanes by number. Those of `other` follow this vector's."""
+        mask = ir.Constant(ir.VectorType(_INT32, len(lanes)), lanes)
+        return type(self)(self.builder, self.builder.shuffle_vector(self.ir, (other or self).ir, mask))
+
 
 class Int(Value):
-    """A 64-bit integer or a byte address."""
+    """A 64-bit integer or a byte address; or a vector of integers."""
 
     __add__ = _operator("add")
     __sub__ = _operator("sub")
     __mul__ = _operator("mul")
     __floordiv__ = _operator("sdiv")
-    __and__ = _operator("and_")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("lshr")
     __lt__ = _operator("icmp_signed", "<")
     __gt__ = _operator("icmp_signed", ">")
     equals = _operator("icmp_signed", "==")
+    indexes = _operator("icmp_unsigned", "<")  # 0 <= self < other
 
-    def _pointer(self, pointee: ir.Type) -> ir.Value:
+    def in_lanes(self, lanes: int) -> "Int":
+        """This integer's low 32 bits, in every lane."""
+        empty = ir.Constant(ir.VectorType(_INT32, lanes), ir.Undefined)
+        first = self.builder.insert_element(empty, self.builder.trunc(self.ir, _INT32), _INT32(0))
+        return Int(self.builder, first).shuffle([0] * lanes)
+
+    def first(self) -> "Int":
+        """The first lane, taken as unsigned."""
+        return Int(self.builder, self.builder.zext(self.builder.extract_element(self.ir, _INT32(0)), _INT))
+
+    def pointer_to(self, pointee: ir.Type) -> ir.Value:
         return self.builder.inttoptr(self.ir, pointee.as_pointer())
 
     def entry(self, index: "Int | int") -> "Int":
         """Element `index` of the int64 table at this address."""
-        return Int(self.builder, self.builder.load((self + index * 8)._pointer(_INT)))
+        return Int(self.builder, self.builder.load((self + index * 8).pointer_to(_INT)))
+
+    def record(self, fields: Any) -> Any:
+        """The int64 table at this address, as a NamedTuple."""
+        return fields(*map(self.entry, range(len(fields._fields))))
+
+    def clear(self, size: "Int") -> None:
+        """Zero so many bytes from this address on."""
+        cgutils.memset(self.builder, self.pointer_to(ir.IntType(8)), size.ir, 0)
+
+    def set(self, value: "Int") -> None:
+        """Store an int64 at this address."""
+        self.builder.store(value.ir, self.pointer_to(_INT))
 
     def load(self) -> "Vector":
-        return Vector(self.builder, self.builder.load(self._pointer(_VECTOR), align=4))
+        return Vector(self.builder, self.builder.load(self.pointer_to(_VECTOR), align=4))
 
     def broadcast(self) -> "Vector":
         """The float at this address, in every lane."""
-        scalar = self.builder.load(self._pointer(_FLOAT))
+        scalar = self.builder.load(self.pointer_to(_FLOAT))
         first = self.builder.insert_element(ir.Constant(_VECTOR, ir.Undefined), scalar, _INT32(0))
         return Vector(self.builder, first).shuffle([0] * LANES)
 
     def store(self, vector: "Vector") -> None:
-        self.builder.store(vector.ir, self._pointer(_VECTOR), align=4)
+        self.builder.store(vector.ir, self.pointer_to(_VECTOR), align=4)
 
     def stream(self, vector: "Vector") -> None:
         """Store past the caches. The address must be aligned to a vector."""
-        store = self.builder.store(vector.ir, self._pointer(_VECTOR), align=VECTOR_BYTES)
+        store = self.builder.store(vector.ir, self.pointer_to(_VECTOR), align=VECTOR_BYTES)
         store.set_metadata("nontemporal", self.builder.module.add_metadata([_INT32(1)]))
 
     def prefetch(self) -> None:
         """Ask for this address in the second-level cache. It need not be valid."""
-        pointer = self._pointer(ir.IntType(8))
-        _call(self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT32(0), _INT32(2), _INT32(1))
+        pointer = self.pointer_to(ir.IntType(8))
+        call_llvm(self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT32(0), _INT32(2), _INT32(1))
 
 
 class Vector(Value):
-    """LANES float32 values. Comparisons are false where either side is NaN."""
+    """Floats, as a rule LANES of float32. Comparisons are false where either side is NaN."""
 
     __add__ = _operator("fadd")
     __sub__ = _operator("fsub")
@@ -109,11 +148,11 @@ class Vector(Value):
     __gt__ = _operator("fcmp_ordered", ">")
 
     def like(self, other: Any) -> "Vector":
-        return super().like(other if isinstance(other, Value) else [float(other)] * LANES)
+        return super().like(other if isinstance(other, Value) else [float(other)] * self.ir.type.count)
 
     def _intrinsic(self, name: str, *others: Any) -> "Vector":
         operands = [self.like(operand).ir for operand in (self, *others)]
-        return Vector(self.builder, _call(self.builder, f"llvm.{name}.v{LANES}f32", _VECTOR, *operands))
+        return Vector(self.builder, call_llvm(self.builder, f"llvm.{name}.v{LANES}f32", _VECTOR, *operands))
 
     def __neg__(self) -> "Vector":
         return Vector(self.builder, self.builder.fneg(self.ir))
@@ -139,7 +178,6 @@ class Vector(Value):
         return (self > bound).choose(bound, self)
 
     either_is_nan = _operator("fcmp_unordered", "uno")
-    __or__ = _operator("or_")
 
     def power_of_two(self) -> "Vector":
         """2 ** self, for whole numbers from -126 to 127."""
@@ -147,11 +185,6 @@ class Vector(Value):
         bits = self.builder.bitcast((self + (2.0**23 + 127)).ir, _INT_VECTOR)
         shifted = self.builder.shl(bits, ir.Constant(_INT_VECTOR, [23] * LANES))
         return Vector(self.builder, self.builder.bitcast(shifted, _VECTOR))
-
-    def shuffle(self, lanes: list[int], other: "Vector | None" = None) -> "Vector":
-        """Pick lanes by number. Those of `other` count from LANES."""
-        mask = ir.Constant(_INT_VECTOR, lanes)
-        return Vector(self.builder, self.builder.shuffle_vector(self.ir, (other or self).ir, mask))
 
     def exponent(self) -> "Vector":
         """floor(log2(self)), for positive normal numbers."""
@@ -166,7 +199,7 @@ class Vector(Value):
         return result
 
 
-def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [operand.type for operand in operands])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
 
@@ -203,6 +236,10 @@ class Emitter:
     def vector(self, value: float) -> Vector:
         return Vector(self.builder, ir.Constant(_VECTOR, [value] * LANES))
 
+    def integers(self, values: Sequence[int]) -> Int:
+        """A vector of 32-bit constants."""
+        return Int(self.builder, ir.Constant(ir.VectorType(_INT32, len(values)), list(values)))
+
     def table(self, values: list[int]) -> Int:
         """The address of a constant int64 table."""
         module = self.builder.module
@@ -217,6 +254,22 @@ class Emitter:
         with self.repeat(lambda: index.value < stop):
             yield index.value
             index.value += step
+
+    @contextmanager
+    def places(self, begin: Int, end: Int, sizes: Sequence[Int]) -> Iterator[tuple[Int, list[Int]]]:
+        """Count from `begin`, with each number's place in a grid whose axes, after the first, have these sizes."""
+        counters, rest = [], begin
+        for size in reversed(sizes):
+            counters.append(Variable(rest - rest // size * size))
+            rest = rest // size
+        counters.append(Variable(rest))
+        with self.loop(end - begin) as number:
+            yield begin + number, [counter.value for counter in reversed(counters)]
+            counters[0].value += 1
+            with ExitStack() as carries:
+                for counter, following, size in zip(counters, counters[1:], reversed(sizes), strict=False):
+                    carries.enter_context(self.when(counter.value.equals(size)))
+                    counter.value, following.value = self.integer(0), following.value + 1
 
     @contextmanager
     def repeat(self, condition: Callable[[], Int]) -> Iterator[None]:
@@ -236,6 +289,10 @@ class Emitter:
 
     def when(self, condition: Int) -> Any:
         return self.builder.if_then(condition.ir)
+
+    def either(self, condition: Int) -> Any:
+        """Yields the blocks for true and for false."""
+        return self.builder.if_else(condition.ir)
 
     def first_lane(self, vector: Vector) -> ir.Value:
         return self.builder.extract_element(vector.ir, _INT32(0))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from patchsweep.errors import ArgumentError
-from patchsweep.geometry import Region, Shape, ceil_div, round_up, show_shape, shrunk, times
+from patchsweep.geometry import Region, Shape, ceil_div, power_of_two, round_up, show_shape, shrunk, times
 from patchsweep.graph.operators import multiply_adds
 from patchsweep.sweep import cost
 from patchsweep.sweep.networks import ImageNetwork, PatchNetwork
@@ -22,7 +22,7 @@ _MANY_CYCLES = 2e9  # worth a plan for the boxes' own size
 
 def _rounded(count: int, least: int = 1) -> int:
     """Plans are for powers of two, so that few are made."""
-    return 1 << (max(count, least) - 1).bit_length()
+    return power_of_two(max(count, least))
 
 
 @dataclass

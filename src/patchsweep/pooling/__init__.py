@@ -1,0 +1,1 @@
+"""Max pooling for PyTorch, on the kernels."""
