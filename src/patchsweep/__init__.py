@@ -7,7 +7,7 @@ from patchsweep.errors import Error
 
 if TYPE_CHECKING:
     from patchsweep.feeds.patches import PatchFeed
-    from patchsweep.formats.images import open_image
+    from patchsweep.formats.readers import open_image
     from patchsweep.formats.torch7 import load_torch7
     from patchsweep.graph.dense import densify
     from patchsweep.learn.convert import convert
@@ -54,7 +54,7 @@ _MODULES = {
     "features": "learn.features",
     "load_torch7": "formats.torch7",
     "max_pool3d": "pooling.layers",
-    "open_image": "formats.images",
+    "open_image": "formats.readers",
     "predict": "learn.predict",
     "train": "learn.train",
 }

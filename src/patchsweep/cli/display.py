@@ -10,7 +10,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from patchsweep.cli.tables import count, say, show_table
 from patchsweep.formats.classes import Classes
+from patchsweep.geometry import Shape, show_shape
 from patchsweep.learn.progress import Observer, Status
+from patchsweep.learn.spacing import Spacing
 
 _LOG_SECONDS = 10
 
@@ -52,6 +54,10 @@ class TrainingDisplay(Bar, Observer):
         say(f"Labelled pixels in {count(images, 'image')}:")
         rows = ((name, classes.show_value(i), f"{counts[i]:,}") for i, name in enumerate(classes.names))
         show_table(("class", "value", "pixels"), *rows)
+
+    def volumes(self, spacing: Spacing, patch: Shape) -> None:
+        sizes = "x".join(f"{size:.3g}" for size in spacing.sizes)
+        say(f"Voxels of {sizes} ({spacing.source}), so the network sees patches of {show_shape(patch)}")
 
     def features(self, done: float) -> None:
         self.advance(done, "computing features")

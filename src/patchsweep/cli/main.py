@@ -13,6 +13,7 @@ import typer
 import patchsweep as ps
 from patchsweep.cli import options, tables
 from patchsweep.cli.options import (
+    Axes,
     Classes,
     Colour,
     Ignore,
@@ -26,6 +27,7 @@ from patchsweep.cli.options import (
     Recipe,
     Scales,
     Scribbles,
+    Stack,
     Statistic,
 )
 
@@ -63,12 +65,16 @@ def train(
     ignore: Ignore = None,
     classes: Classes = None,
     levels: Levels = None,
+    stack: Stack = False,
+    axes: Axes = None,
+    spacing: Annotated[str | None, typer.Option(metavar="Z,Y,X", help="The voxels' size, such as 50,4,4.")] = None,
+    by_slice: Annotated[bool, typer.Option("--by-slice", help="Learn a 2D model from a volume's slices.")] = False,
     steps: Annotated[int | None, typer.Option(help="Train for this many steps. Then --seed repeats a run.")] = None,
     seconds: Annotated[float | None, typer.Option(help="Train for this long.  [default: 60]")] = None,
     seed: int = 0,
     backbone: Annotated[str | None, typer.Option(metavar="none", help="'none' is the built-in network.")] = None,
     net: Annotated[str | None, typer.Option(metavar="MODULE:FUNCTION|MODEL", help="Your own patch network.")] = None,
-    patch: Annotated[str | None, typer.Option(metavar="SIZE", help="Its patch, such as 46 or 32x48.")] = None,
+    patch: Annotated[str | None, typer.Option(metavar="SIZE", help="Its patch, such as 46 or 5x48x48.")] = None,
     freeze: Annotated[bool, typer.Option("--freeze", help="Keep --net, and fit an MLP to its features.")] = False,
     layer: Layer = None,
     scales: Scales = None,
@@ -90,6 +96,10 @@ def train(
             masks=masks,
             ignore=ignore,
             classes=classes,
+            stack=stack,
+            axes=axes,
+            spacing=options.spacing(spacing),
+            by_slice=by_slice,
             steps=steps,
             seconds=seconds,
             seed=seed,
@@ -115,12 +125,16 @@ def predict(
     model: ModelFile,
     images: Images,
     out: Annotated[Path, typer.Option("--out", "-o", help="A folder for a folder; a .png or .tif file for a file.")],
+    stack: Stack = False,
+    axes: Axes = None,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Also write them, as float TIFFs.")] = False,
     areas: Annotated[bool, typer.Option("--areas", help="Also write a CSV of each class's area.")] = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Label every pixel, and draw an overlay of each image."""
-    work = functools.partial(ps.predict, probabilities=probabilities, areas=areas, overwrite=overwrite)
+    work = functools.partial(
+        ps.predict, stack=stack, axes=axes, probabilities=probabilities, areas=areas, overwrite=overwrite
+    )
     _over_images(work, model, images, out, "Labelled", "labels")
 
 
@@ -132,6 +146,8 @@ def features(
     where: Annotated[Path | None, typer.Option(metavar="LABELS", help="Only where these are not 0.")] = None,
     levels: Levels = None,
     ignore: Ignore = None,
+    stack: Stack = False,
+    axes: Axes = None,
     layer: Layer = None,
     stride: Annotated[str, typer.Option(metavar="N", help="Keep the pixels 0, N, 2N and so on.")] = "1",
     inside: Annotated[bool, typer.Option("--inside", help="Leave out pixels whose patch crosses the border.")] = False,
@@ -142,7 +158,9 @@ def features(
     """Write each image's features to a Zarr group, and draw them."""
     labels: dict[str, Any] = {"where": where, "levels": levels, "ignore": ignore, "inside": inside}
     sweep: dict[str, Any] = {"layer": layer, "stride": options.whole_numbers("stride", stride), "memory": memory}
-    work = functools.partial(ps.features, **labels, **sweep, preprocessed=preprocessed, overwrite=overwrite)
+    work = functools.partial(
+        ps.features, **labels, **sweep, stack=stack, axes=axes, preprocessed=preprocessed, overwrite=overwrite
+    )
     _over_images(work, model, images, out, "Computed the features of", "features")
 
 
@@ -220,10 +238,13 @@ def evaluate(
     ignore: Ignore = None,
     classes: Classes = None,
     levels: Levels = None,
+    stack: Stack = False,
+    axes: Axes = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
 ) -> None:
     """Score predictions: IoU per class, pixel error and the confusion matrix."""
-    score = ps.evaluate(predictions, scribbles, masks=masks, ignore=ignore, classes=classes, levels=levels).as_dict()
+    labels: dict[str, Any] = {"masks": masks, "ignore": ignore, "classes": classes, "levels": levels}
+    score = ps.evaluate(predictions, scribbles, **labels, stack=stack, axes=axes).as_dict()
     if as_json:
         print(json.dumps(score))
     else:

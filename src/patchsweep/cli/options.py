@@ -14,12 +14,16 @@ Ignore = Annotated[
     list[str] | None, typer.Option(metavar="VALUE", help="A value or #rrggbb that is no class. Repeatable.")
 ]
 Classes = Annotated[str | None, typer.Option(metavar="NAMES", help="'sky,road' in order of value, or '1=sky,4=road'.")]
+Stack = Annotated[bool, typer.Option("--stack", help="A folder holds the slices of one volume.")]
+Axes = Annotated[str | None, typer.Option(metavar="LETTERS", help="A TIFF's stored axes, such as ZYX or CYX.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace outputs that are already there.")]
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file from train or convert.")]
 ModelOut = Annotated[Path, typer.Option("--out", "-o", metavar="MODEL", help="The .safetensors file to write.")]
 Levels = Annotated[int | None, typer.Option(metavar="N", help="Labels are greys: class = round(N x value / white).")]
 Layer = Annotated[str | None, typer.Option(metavar="NAME", help="Stop at this layer, such as 15 or features.3.")]
-Scales = Annotated[str | None, typer.Option(metavar="LIST", help="Box-averaged scales to join, such as 1,2,4.")]
+Scales = Annotated[
+    str | None, typer.Option(metavar="LIST", help="Box-averaged scales to join, such as 1,2,4 or 1,1x2x2.")
+]
 Colour = Annotated[
     str | None,
     typer.Option("--colour", "--color", metavar="rgb|yuv|grey", help="The network's colour space, on values in 0..1."),
@@ -43,10 +47,16 @@ def whole_numbers(option: str, text: str | None) -> Any:
     return numbers if len(numbers) > 1 else numbers[0]
 
 
+def spacing(text: str | None) -> list[str] | None:
+    """The sizes in "50,4,4" or "0.5x0.1x0.1", which the library checks."""
+    return None if text is None else text.lower().replace(",", " ").replace("x", " ").split()
+
+
 def preprocessing(scales: str | None, colour: str | None, recipe: str | None, mean: Any, std: Any) -> dict[str, Any]:
     """The library's keywords for these options."""
     is_indices = recipe is not None and recipe[:1].isdigit()
     indices = whole_numbers("recipe", recipe) if is_indices else None
     channels = recipe if not is_indices else indices if isinstance(indices, list) else [indices]
-    given = {"scales": whole_numbers("scales", scales), "colour": colour, "recipe": channels, "mean": mean, "std": std}
+    listed = scales and [whole_numbers("scales", scale) for scale in scales.replace(",", " ").split() or [scales]]
+    given = {"scales": listed, "colour": colour, "recipe": channels, "mean": mean, "std": std}
     return {name: value for name, value in given.items() if value is not None}

@@ -42,7 +42,7 @@ def show_model(model: Any) -> None:
     for node in (node for node in graph.nodes[1:] if node.output_of):
         rows.append((node.output_of[0], node.options.get("function", node.op), show_shape((node.channels, *node.size))))
     show_table(*rows)
-    scales = ",".join(str(max(scale)) for scale in model.scales)
+    scales = ",".join(show_shape(scale if min(scale) < max(scale) else scale[:1]) for scale in model.scales)
     patches = f"{show_shape(graph.patch)} patches of {model.preprocess.colour or 'stored'} values at scale {scales}"
     say(f"{count(graph.features * len(model.scales), 'feature')} from {patches}")
     if model.unshared:

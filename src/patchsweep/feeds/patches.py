@@ -30,13 +30,15 @@ class PatchFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
     which are `feed.classes.values`. Patches lie and reflect as in `Sweeper`, and the centre stays at `patch // 2`.
 
     Args:
-        images: a file, a folder, a (C, *S) array, or a list of files or arrays. A 3-tuple `patch` takes volumes.
+        images: a file, a folder, a (C, *S) array, or a list of files or arrays. They may be volumes.
+        patch: one size, or one for each axis. Two sizes cut 2D patches from a volume's slices.
         scribbles: their labels, where 0 is unlabelled. Or `masks`, where every value but `ignore` is a class.
         train: False gives each labelled pixel once, in order, with no balancing and no augmentation.
         balance: 1 draws the classes equally often, and 0 draws each pixel once an epoch.
         augment: "all" flips and transposes, "mirror" flips left and right only, and "none" does neither.
         preprocess: a `Preprocess`, or a function of each pixel alone from (C, ...) to (C, ...).
         scales: gives (B, len(scales), C, *patch), with a patch of each box-averaged scale.
+        stack, axes: as in `train`.
         threads: how many assemble batches ahead of the caller. It does not change the stream.
 
     >>> scribbles = np.zeros((20, 20), int)
@@ -61,12 +63,15 @@ class PatchFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
         augment: str | bool = "all",
         preprocess: Convert | None = None,
         scales: Any = None,
+        stack: bool = False,
+        axes: str | None = None,
         rank: int = 0,
         world_size: int = 1,
         threads: int = 1,
     ) -> None:
-        self.patch = per_axis("patch", patch, np.size(patch) if np.ndim(patch) else 2)
-        data = LabelledImages.load(images, scribbles, masks, ignore, rank=len(self.patch))
+        data = LabelledImages.load(images, scribbles, masks, ignore, stack=stack, axes=axes)
+        self.patch = per_axis("patch", patch, np.size(patch) if np.ndim(patch) else data.rank)
+        data = data.for_patch(self.patch)
         self.classes, self._has_scales = data.classes, scales is not None
         self._sampler = PixelSampler(data, balance if train else 0)
         self._pyramid = Pyramid(data, scale_factors(1 if scales is None else scales, len(self.patch)), preprocess)

@@ -37,12 +37,12 @@ def stem(path: Path) -> str:
     return re.sub(r"\.ome$", "", path.stem, flags=re.IGNORECASE)
 
 
-def _key(path: Path) -> str:
+def key(path: Path) -> str:
     return unicodedata.normalize("NFC", stem(path)).casefold()
 
 
 def _natural_order(path: Path) -> list[str | int]:
-    return [int(part) if number % 2 else part for number, part in enumerate(re.split("([0-9]+)", _key(path)))]
+    return [int(part) if number % 2 else part for number, part in enumerate(re.split("([0-9]+)", key(path)))]
 
 
 def list_images(path: PathLike) -> list[Path]:
@@ -61,8 +61,8 @@ def list_images(path: PathLike) -> list[Path]:
 def by_stem(files: Sequence[Path]) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for file in files:
-        if found.setdefault(_key(file), file) is not file:
-            raise FileError(f"{found[_key(file)]} and {file} have the same stem; rename or move one")
+        if found.setdefault(key(file), file) is not file:
+            raise FileError(f"{found[key(file)]} and {file} have the same stem; rename or move one")
     return found
 
 
@@ -75,7 +75,7 @@ def pair(images: PathLike, labels: PathLike, what: str) -> list[tuple[Path, Path
     if not Path(images).is_dir() and not Path(labels).is_dir():
         return [(image_files[0], label_files[0])]
     unpaired = by_stem(label_files)
-    pairs = [(file, unpaired.pop(_key(file), None)) for file in image_files]
+    pairs = [(file, unpaired.pop(key(file), None)) for file in image_files]
     if unpaired and Path(images).is_dir():
         label = next(iter(unpaired.values()))
         raise FileError(f"{label}: there is no {what} named {stem(label)} in {images}")
@@ -85,6 +85,9 @@ def pair(images: PathLike, labels: PathLike, what: str) -> list[tuple[Path, Path
 
 
 def digest(path: Path) -> str:
+    """Of a file, or of a folder's slices with their names."""
+    if path.is_dir():
+        return hashlib.sha256(ascii([(key(file), digest(file)) for file in list_images(path)]).encode()).hexdigest()
     with reading(path, "a file"), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -105,7 +108,7 @@ def refuse_to_replace(path: Path, overwrite: bool) -> None:
 @contextlib.contextmanager
 def writing(*paths: Path) -> Iterator[list[Path]]:
     """Yield hidden files, or folders, to fill. They take the paths' places only if the block succeeds."""
-    partials = [path.with_name(f".{uuid.uuid4().hex}.part{path.suffix}") for path in paths]
+    partials = [path.with_name(f".{uuid.uuid4().hex}.part{path.name[len(stem(path)) :]}") for path in paths]
     try:
         for path in paths:
             path.parent.mkdir(parents=True, exist_ok=True)

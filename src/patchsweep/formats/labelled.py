@@ -1,59 +1,19 @@
 """Images with their labels, from paths or arrays: the one way in for training, feeds and scoring."""
 
-import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from patchsweep.errors import ArgumentError, FileError
-from patchsweep.formats import files
 from patchsweep.formats.classes import Classes, Names, unlabelled_codes
-from patchsweep.formats.images import Image, as_image, is_grey
+from patchsweep.formats.images import is_grey
 from patchsweep.formats.labels import Labels, in_one_coding
+from patchsweep.formats.pairs import open_pairs, pick_labels
+from patchsweep.geometry import show_shape
 
 MOST_CHANNELS = 1024
-
-
-def pick_labels(scribbles: Any, masks: Any) -> Any:
-    if (scribbles is None) == (masks is None):
-        raise ArgumentError("give either scribbles, where 0 is unlabelled, or masks, where every value is a class")
-    return masks if scribbles is None else scribbles
-
-
-def pair_sources(images: Any, labels: Any, rank: int, what: str = "image") -> list[tuple[Any, Any]]:
-    """Pair two paths by stem, or two lists or batches in order. An image with no labels is paired with None."""
-    if all(isinstance(each, str | os.PathLike) for each in (images, labels)):
-        return list(files.pair(images, labels, what))
-    image_list, label_list = _listed(images, rank + 2), _listed(labels, rank + 2)
-    if len(image_list) != len(label_list) and np.ndim(label_list[0]) == rank + 1:
-        label_list = list(label_list[0])  # a batch of (N, *S) labels
-        if len(image_list) == 1 and np.shape(image_list[0]) == np.shape(label_list):
-            image_list = list(image_list[0])
-    if len(image_list) != len(label_list) or not image_list:
-        raise ArgumentError(f"there are {len(image_list)} {what}s but {len(label_list)} label images")
-    if all(isinstance(each, str | os.PathLike) for each in (*image_list, *label_list)):
-        named = [files.by_stem([*map(Path, paths)]) for paths in (image_list, label_list)]
-        if named[0].keys() == named[1].keys():
-            return [(image, named[1][key]) for key, image in named[0].items()]
-    return list(zip(image_list, label_list, strict=True))
-
-
-def _listed(sources: Any, batch_axes: int) -> list[Any]:
-    if isinstance(sources, str | os.PathLike):
-        return list(files.list_images(sources))
-    is_many = len(sources.shape) == batch_axes if hasattr(sources, "shape") else isinstance(sources, Iterable)
-    return list(sources) if is_many else [sources]
-
-
-def check_same_size(image: Image, labels: Image) -> None:
-    if image.shape[1:] != labels.shape[1:]:
-        order = "; arrays are channel first" if labels.shape[1:] == image.shape[:-1] else ""
-        raise FileError(
-            f"{labels.name}: has {labels.describe_size()}, but {image.name} has {image.describe_size()}{order}"
-        )
 
 
 @dataclass(frozen=True)
@@ -91,7 +51,10 @@ def missing(pixels: np.ndarray) -> np.ndarray:
 def with_channels(pixels: np.ndarray, channels: int, name: str, other: str) -> np.ndarray:
     """`pixels`, if they have that many channels. Grey that was saved as RGB counts as one."""
     if len(pixels) != channels and not (channels == 1 and is_grey(pixels)):
-        raise FileError(f"{name}: has {len(pixels)} channel(s), but {other} has {channels}")
+        hint = "; a stack is (1, z, y, x), or needs --axes ZYX" * (
+            channels == 1 and pixels.ndim == 3 and len(pixels) > 4
+        )
+        raise FileError(f"{name}: has {len(pixels)} channel(s), but {other} has {channels}{hint}")
     return pixels[:channels]
 
 
@@ -103,23 +66,26 @@ class LabelledImages:
     targets: Sequence[np.ndarray]
     classes: Classes
     peak: float  # the images' value for white
+    spacing: tuple[float, ...] | None = None  # of the volumes' voxels, if all their files give it: the median
 
     @classmethod
     def load(
-        cls, images: Any, scribbles: Any, masks: Any, ignore: Any = None, names: Names = None, rank: int = 2,
-        levels: int | None = None,
+        cls, images: Any, scribbles: Any, masks: Any, ignore: Any = None, names: Names = None,
+        levels: int | None = None, stack: bool = False, axes: str | None = None,
     ) -> Self:  # fmt: skip
         """Images that have no label file are left out."""
-        opened, labels = [], []
-        for number, (image, label) in enumerate(pair_sources(images, pick_labels(scribbles, masks), rank)):
-            if label is not None:
-                opened.append(as_image(image, f"image {number}", rank))
-                labels.append(as_image(label, f"labels {number}", rank))
-                check_same_size(opened[-1], labels[-1])
-                if len(opened[-1].shape) != rank + 1 or opened[-1].shape[0] > MOST_CHANNELS:
-                    limits = f"{rank} spatial axes and at most {MOST_CHANNELS} channels are needed"
-                    raise FileError(f"{opened[-1].name}: has shape {opened[-1].shape}, but {limits}")
-        coded = in_one_coding([Labels.read(each, levels) for each in labels])
+        pairs = open_pairs(images, pick_labels(scribbles, masks), "image", stack, axes)
+        opened = [pair.image for pair in pairs]
+        for image in opened:
+            if image.rank != opened[0].rank:
+                raise FileError(
+                    f"{image.name}: has {image.rank} spatial axes, but {opened[0].name} has {opened[0].rank}"
+                )
+            if len(image.pixels) > MOST_CHANNELS:
+                raise FileError(
+                    f"{image.name}: has shape {image.shape}, but at most {MOST_CHANNELS} channels are needed"
+                )
+        coded = in_one_coding([Labels.read(each, levels) for pair in pairs for each in pair.labels])
         classes = Classes.find(coded, unlabelled_codes(masks is None, ignore, coded[0].is_colour), names)
         pixels = [image.measurements() for image in opened]
         first = min(range(len(pixels)), key=lambda number: len(pixels[number]))
@@ -127,8 +93,25 @@ class LabelledImages:
         for number, image in enumerate(opened):
             pixels[number] = with_channels(pixels[number], len(pixels[first]), image.name, reference)
             values.check(pixels[number], image.name, reference)
-        targets = [classes.indices(each.codes) for each in coded]
-        return cls(pixels, targets, classes.as_levels(levels) if levels else classes, max(each.peak for each in opened))
+        parts, spacings = (classes.indices(each.codes) for each in coded), [image.spacing for image in opened]
+        targets = [pair.assembled(parts, -1) for pair in pairs]
+        spacing = None if None in spacings else tuple(np.median(np.array(spacings), 0).tolist())
+        classes = classes.as_levels(levels) if levels else classes
+        return cls(pixels, targets, classes, max(image.peak for image in opened), spacing)
+
+    @property
+    def rank(self) -> int:
+        return self.targets[0].ndim
+
+    def for_patch(self, patch: Sequence[int]) -> Self:
+        """The same, or for a 2D patch the volumes' labelled slices."""
+        if len(patch) == self.rank:
+            return self
+        if len(patch) != 2:
+            raise ArgumentError(f"the patch {show_shape(patch)} has {len(patch)} axes, but the images have {self.rank}")
+        kept = [(n, z) for n, target in enumerate(self.targets) for z in np.flatnonzero(target.max((1, 2)) >= 0)]
+        images, targets = [self.images[n][:, z] for n, z in kept], [self.targets[n][z] for n, z in kept]
+        return replace(self, images=images, targets=targets, spacing=None)
 
     def class_counts(self) -> np.ndarray:
         return sum((count_classes(target, len(self.classes)) for target in self.targets), np.zeros(1, int))

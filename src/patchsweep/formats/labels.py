@@ -63,7 +63,8 @@ class Labels:
         is_colour = len(pixels) == 3 and pixels.dtype == np.uint8
         if not is_colour and not is_grey(pixels):
             kind = f"{len(pixels)} channels of {pixels.dtype}"
-            raise FileError(f"{image.name}: has {kind}, but labels have one channel or are 8-bit RGB")
+            hint = "; if those are slices, add --axes ZYX" * (image.rank == 2)
+            raise FileError(f"{image.name}: has {kind}, but labels have one channel or are 8-bit RGB{hint}")
         codes = pack_colours(pixels) if is_colour else _whole_numbers(pixels[0], image.name)
         return cls(image, codes, is_colour, count_values(codes))
 

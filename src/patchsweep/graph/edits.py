@@ -1,11 +1,11 @@
-"""Changes to a graph of bound tensors: repeated input channels, an earlier end, and a thinner output."""
+"""Changes to a graph of bound tensors: repeated input channels, an earlier end, one more axis, a thinner output."""
 
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import torch
 
-from patchsweep.errors import ArgumentError
+from patchsweep.errors import ArgumentError, LayerError
 from patchsweep.geometry import Shape, shrunk
 from patchsweep.graph.table import Graph, Node, Window
 
@@ -61,6 +61,24 @@ def up_to_layer(graph: Graph, layer: str) -> Graph:
         listed = ", ".join(["..."] * (len(found) > len(names)) + names) or "no named layers"
         raise ArgumentError(f"layer={layer!r} is not in the network, which has {listed}")
     return flattened_at(graph, found[str(layer)])
+
+
+def on_slices(graph: Graph) -> Graph:
+    """The 2D network as one on volumes, whose patch is one slice thick."""
+
+    def lifted(node: Node) -> Node:
+        window, tensors, options = asdict(node.window), node.tensors, node.options
+        flat = Window(**{name: (int(name not in ("offset", "padding")), *sizes) for name, sizes in window.items()})
+        if node.op == "conv":
+            tensors = tensors | {"weight": tensors["weight"].unsqueeze(2)}
+        if node.op == "resize":
+            if options["mode"] == "bicubic":
+                raise LayerError(f"{node.name} can't run over a stack: it is bicubic; give the slices one by one")
+            factors = options.get("factors") and [1.0, *options["factors"]]
+            options = options | {"mode": options["mode"].replace("bi", "tri"), "factors": factors}
+        return replace(node, size=(1, *node.size), window=flat, tensors=tensors, options=options)
+
+    return Graph(tuple(map(lifted, graph.nodes)), (1, *graph.patch))
 
 
 def thinned(graph: Graph, stride: Shape) -> Graph:

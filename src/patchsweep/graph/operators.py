@@ -48,6 +48,7 @@ ARITHMETIC: dict[str, Callable[[Any, Any], Tensor]] = {
     "maximum": torch.maximum,
     "minimum": torch.minimum,
 }
+CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}  # by rank
 # The inputs that an output reads along each axis, for each way of resizing.
 RESIZE_TAPS = {"nearest": 1, "nearest-exact": 1, "linear": 2, "bilinear": 2, "trilinear": 2, "bicubic": 4}
 

@@ -1,7 +1,7 @@
 """Training batches that share work between neighbouring labelled pixels.
 
 One dense pass over a window scores every labelled pixel in it. The window's shape is the one that teaches most for
-its work: a single patch for scattered points, and otherwise a square or a strip. A strip is cheap, because the
+its work: a single patch for scattered points, and otherwise a block or a strip. A strip is cheap, because the
 network keeps its strides across it.
 """
 
@@ -16,11 +16,12 @@ from patchsweep.feeds.windows import Pyramid, Windows, symmetries
 from patchsweep.formats.labelled import LabelledImages
 from patchsweep.geometry import Region, Shape, minus, plus
 from patchsweep.graph.dense import for_size, why_unshareable
-from patchsweep.graph.operators import multiply_adds
+from patchsweep.graph.operators import CHANNELS_LAST, multiply_adds
 from patchsweep.graph.table import Graph
 from patchsweep.preprocess import Preprocess
 
 _SHAPES = ((1, 1), (1, 4), (1, 8), (1, 16), (1, 32), (1, 64), (4, 4), (8, 8), (16, 16), (32, 32), (64, 64))
+_BLOCKS = ((4, 1, 1), (16, 1, 1), (8, 1, 8), (2, 4, 4), (4, 4, 4), (4, 8, 8), (8, 8, 8), (4, 16, 16), (16, 16, 16))
 _WORTH_OF_NEIGHBOURS = 0.55  # n labels side by side teach about as much as n ** this scattered ones
 _STEP_WORK = 8e8  # multiply-adds in one forward pass
 _WINDOWS = (24, 128)  # the fewest and most in a step
@@ -28,12 +29,17 @@ _BALANCE = 0.5
 _JITTER = 0.1  # of each window's contrast and brightness, in standard deviations of the data
 
 
+def _turned(sizes: Shape) -> Shape:
+    """With y and x swapped."""
+    return (*sizes[:-2], sizes[-1], sizes[-2])
+
+
 @dataclass(frozen=True)
 class Group:
     """Windows of one shape S, and the K labelled pixels in them."""
 
     pixels: torch.Tensor  # (scales * B, C, *(S + patch - 1))
-    places: torch.Tensor  # (3, K, scales): each label's window and place in it, at each scale
+    places: torch.Tensor  # (1 + rank, K, scales): each label's window and place in it, at each scale
     targets: torch.Tensor  # (K,)
 
 
@@ -48,16 +54,18 @@ class WindowBatches:
         scales: Sequence[Shape],
         augment: str | bool,
         seed: int,
+        transposes: bool = True,
     ):
-        self._graph = graph
+        self._graph, self._straight = graph, tuple(range(data.rank))
         self._rng = np.random.default_rng(seed)
         self._sampler = PixelSampler(data, _BALANCE)
         self._images = Pyramid(data, scales, preprocess)
         self._targets = Windows([target[None] for target in data.targets], np.int64, reflect=False)
-        self._axes, self._signs = symmetries(augment, 2)
+        self._axes, self._signs = symmetries(augment, data.rank, transposes)
         self.shares = self._sampler.shares
         anchors = self._anchors(256)
-        shapes = _SHAPES[:1] if why_unshareable(graph) else _SHAPES
+        shapes = _SHAPES if data.rank == 2 else (*((1, *shape) for shape in _SHAPES), *_BLOCKS)
+        shapes = shapes[:1] if why_unshareable(graph) else shapes
         self.shape = max(shapes, key=lambda shape: self._worth(anchors, shape) / self._work(shape))
         self.windows = int(np.clip(_STEP_WORK // self._work(self.shape) // len(scales), *_WINDOWS))
 
@@ -66,22 +74,23 @@ class WindowBatches:
         return self._sampler.draw(items, (int(self._rng.integers(1 << 62)),))[1]
 
     def _work(self, shape: Shape) -> int:
-        extra = minus(shape, (1, 1))
+        extra = minus(shape, (1,) * len(shape))
         dense = for_size(self._graph, plus(self._graph.patch, extra))
         return multiply_adds(dense, [plus(node.size, extra) for node in dense.nodes])
 
     def _labels_held(self, anchors: np.ndarray, shape: Shape) -> np.ndarray:
         """(2, B): the labels in a window around each anchor, laid straight and turned."""
-        signs, middle = np.ones((len(anchors), 2), int), np.array(shape) // 2
-        windows = (self._targets.cut(anchors, signs * axes, signs, shape, middle) for axes in ((0, 1), (1, 0)))
-        return np.array([(window >= 0).sum((1, 2, 3)) for window in windows])
+        signs, middle = np.ones((len(anchors), len(shape)), int), np.array(shape) // 2
+        ways = self._straight, _turned(self._straight)
+        windows = (self._targets.cut(anchors, signs * axes, signs, shape, middle) for axes in ways)
+        return np.array([(window >= 0).reshape(len(anchors), -1).sum(1) for window in windows])
 
     def _worth(self, anchors: np.ndarray, shape: Shape) -> float:
         return float(np.mean(self._labels_held(anchors, shape).max(0) ** _WORTH_OF_NEIGHBOURS))
 
     def _group(self, anchors: np.ndarray, symmetry: np.ndarray, shape: Shape) -> Group:
         axes, signs, count = self._axes[symmetry], self._signs[symmetry], len(anchors)
-        at = self._rng.integers(shape, size=(count, 2))
+        at = self._rng.integers(shape, size=(count, len(shape)))
         under = Region.of(shape).under_patches(self._graph.patch)
         targets = self._targets.cut(anchors, axes, signs, shape, at)[:, 0]
         window, *labelled = np.nonzero(targets >= 0)
@@ -96,9 +105,9 @@ class WindowBatches:
                 self._images.cut(level, anchors, axes, signs, under.shape, abs(anchor // steps - corner) - under.start)
             )
             places.append([window + level * count, *abs(pixel // steps[window] - corner[window]).T])
-        gain, shift = self._rng.normal(0, _JITTER, (2, count, 1, 1, 1)).astype(np.float32)
+        gain, shift = self._rng.normal(0, _JITTER, (2, count, 1, *[1] * len(shape))).astype(np.float32)
         jittered = torch.from_numpy(np.stack(levels) * np.exp(gain) + shift).flatten(0, 1)
-        laid_out = jittered.contiguous(memory_format=torch.channels_last)
+        laid_out = jittered.contiguous(memory_format=CHANNELS_LAST[len(shape)])
         return Group(laid_out, torch.from_numpy(np.stack(places, -1)), torch.from_numpy(targets[targets >= 0]))
 
     def __iter__(self) -> Iterator[list[Group]]:
@@ -106,7 +115,9 @@ class WindowBatches:
             anchors = self._anchors(self.windows)
             symmetry = self._rng.integers(len(self._axes), size=self.windows)
             turned = np.zeros(self.windows, bool)
-            if self.shape != self.shape[::-1]:
-                turned = self._labels_held(anchors, self.shape).argmax(0) != self._axes[symmetry, 0]
-            ways = ((~turned, self.shape), (turned, self.shape[::-1]))
+            if self.shape != _turned(self.shape):
+                turned = self._labels_held(anchors, self.shape).argmax(0) != (
+                    self._axes[symmetry, -1] != self._straight[-1]
+                )
+            ways = ((~turned, self.shape), (turned, _turned(self.shape)))
             yield [self._group(anchors[way], symmetry[way], shape) for way, shape in ways if way.any()]

@@ -90,7 +90,10 @@ def convert(
         )
     model = Model(tuple(graphs), make_preprocess(plain, mean, std, None, factors, channels), factors)
     if fit is not None:
-        images = map(model.pixels_of, files.list_images(fit))
+        found = map(model.pixels_of, files.list_images(fit))
+        images = (
+            image for each in found for image in (each.swapaxes(0, 1) if each.ndim > len(factors[0]) + 1 else [each])
+        )
         model = replace(model, preprocess=make_preprocess(plain, mean, std, images, factors, channels))
     # As read from a file, the branches hold their equal weights once.
     model = Model(**model_file.parts_of(*model_file.describe(_with_classes(model, classes).parts())))

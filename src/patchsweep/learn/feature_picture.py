@@ -1,23 +1,33 @@
 """A picture of features, whose three principal components become red, green and blue."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
-from patchsweep.geometry import ceil_div
-from patchsweep.learn.previews import LONGEST_SIDE, displayed
+from patchsweep.geometry import Region, ceil_div, every, shrunk
+from patchsweep.learn.previews import LONGEST_SIDE, displayed, three_cuts
 
 SAMPLE_ROWS = 4096
 _DIMMED = 0.35
+_MOST_VOXELS = 1 << 23
 
 
 class FeaturePicture:
-    """Starts as the dimmed image, of which it shows every `step`th pixel, and is painted row by row."""
+    """Starts as the dimmed image, of which it shows every `step`th pixel, and is painted row by row.
 
-    def __init__(self, pixels: np.ndarray, sample: np.ndarray) -> None:
-        self.step = ceil_div(max(pixels.shape[1:]), LONGEST_SIDE)
-        self.colours = (
-            (displayed(pixels[:, :: self.step, :: self.step]).mean(0) * _DIMMED).astype(np.uint8)[None].repeat(3, 0)
-        )
+    A volume shows as three cuts `through` a voxel, by default its middle.
+    """
+
+    def __init__(self, pixels: np.ndarray, sample: np.ndarray, through: Sequence[int] | None = None) -> None:
+        size = pixels.shape[1:]
+        self.step = ceil_div(max(size), LONGEST_SIDE)
+        while math.prod(shrunk(size, (self.step,) * len(size))) > _MOST_VOXELS:
+            self.step += 1
+        self._through = tuple(at // self.step for at in through or [side // 2 for side in size])
+        dimmed = displayed(pixels[every((self.step,) * len(size))]).mean(0, dtype=np.float32) * _DIMMED
+        self._colours = dimmed.astype(np.uint8)[None].repeat(3, 0)
         rows = torch.from_numpy(sample[np.isfinite(sample).all(1)]).double()
         rows = rows if len(rows) else rows.new_zeros(1, rows.shape[1])
         with torch.random.fork_rng(devices=[]):
@@ -33,4 +43,12 @@ class FeaturePicture:
         """Colour these places of the picture by (F, ...) features."""
         flat = torch.from_numpy(np.require(features, requirements="W")).flatten(1)
         colours = (self._axes.T @ flat - self._low[:, None]).nan_to_num().clamp(0, 255).byte().numpy()
-        self.colours[(slice(None), *places)] = colours.reshape(3, *features.shape[1:])
+        self._colours[(slice(None), *places)] = colours.reshape(3, *features.shape[1:])
+
+    def shows(self, region: Region) -> bool:
+        """Whether any of these places will be seen."""
+        is_cut = (start <= at < stop for start, at, stop in zip(region.start, self._through, region.stop, strict=True))
+        return len(self._through) == 2 or any(is_cut)
+
+    def finished(self, spacing: Sequence[float] | None) -> np.ndarray:
+        return self._colours if len(self._through) == 2 else three_cuts(self._colours, self._through, spacing, 0)

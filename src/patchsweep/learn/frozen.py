@@ -37,10 +37,10 @@ class _Standardise(nn.Module):
 
 
 class _Classifier(nn.Module):
-    def __init__(self, rows: Tensor, classes: int) -> None:
+    def __init__(self, rows: Tensor, classes: int, rank: int) -> None:
         super().__init__()
         hidden = nn.Linear(rows.shape[1], _HIDDEN), nn.ReLU(), nn.Dropout(_DROPOUT)
-        self.head = Head(rows.shape[1], _Standardise(rows), *hidden, nn.Linear(_HIDDEN, classes))
+        self.head = Head(rows.shape[1], rank, _Standardise(rows), *hidden, nn.Linear(_HIDDEN, classes))
 
     def forward(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         return self.head(batch[0]), batch[1]
@@ -82,7 +82,7 @@ def frozen_lesson(trunk: Model, held: Holdout, seed: int, report: Callable[[floa
     own = np.flatnonzero(~is_held)
     own = own[targets[own].argsort(kind="stable")]
     counts = count_classes(targets[own], len(classes))
-    network = _Classifier(rows[own[:: len(own) // 50_000 + 1]], len(classes))
+    network = _Classifier(rows[own[:: len(own) // 50_000 + 1]], len(classes), len(trunk.patch))
 
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
         while True:

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from patchsweep.formats.classes import Classes, Names, unlabelled_codes
-from patchsweep.formats.images import Image, as_image
-from patchsweep.formats.labelled import check_same_size, pair_sources, pick_labels
 from patchsweep.formats.labels import Labels, check_palettes, in_one_coding
+from patchsweep.formats.pairs import open_pairs, pick_labels
 
 
 def confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
@@ -69,21 +68,18 @@ def evaluate(
     ignore: Any = None,
     classes: Names = None,
     levels: int | None = None,
+    stack: bool = False,
+    axes: str | None = None,
 ) -> Score:
     """Score predictions on the labelled pixels, all images pooled. Both are files, folders, arrays or lists.
 
-    With `levels`, both are read as grey levels.
+    With `levels`, both are read as grey levels. `stack` and `axes` are as in `train`.
 
     >>> evaluate(np.array([[1, 1, 2, 2]]), scribbles=np.array([[1, 2, 2, 0]])).iou
     {'1': 0.5, '2': 0.5}
     """
-    opened: list[Image] = []
-    for number, (predicted, truth) in enumerate(
-        pair_sources(predictions, pick_labels(scribbles, masks), 2, "prediction")
-    ):
-        if truth is not None:
-            opened += [as_image(predicted, f"prediction {number}"), as_image(truth, f"labels {number}")]
-            check_same_size(*opened[-2:])
+    matched = open_pairs(predictions, pick_labels(scribbles, masks), "prediction", stack, axes)
+    opened = [image for pair in matched for both in zip(pair.parts(), pair.labels, strict=True) for image in both]
     coded = in_one_coding([Labels.read(each, levels) for each in opened])
     check_palettes(coded)
     found = Classes.find(coded[1::2], unlabelled_codes(masks is None, ignore, coded[0].is_colour), classes)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,11 +11,12 @@ import numpy as np
 from patchsweep.errors import ArgumentError, FileError
 from patchsweep.formats import files
 from patchsweep.formats.classes import Classes
-from patchsweep.formats.images import as_image, is_grey
+from patchsweep.formats.images import Image, is_grey
 from patchsweep.formats.labelled import ValueRange, missing, with_channels
+from patchsweep.formats.readers import as_image
 from patchsweep.geometry import Region, Shape
 from patchsweep.graph.dense import why_unshareable
-from patchsweep.graph.edits import flattened_at, up_to_layer
+from patchsweep.graph.edits import flattened_at, on_slices, up_to_layer
 from patchsweep.graph.table import Graph
 from patchsweep.learn import model_file
 from patchsweep.preprocess import Preprocess, type_peak
@@ -27,7 +28,9 @@ _BRIGHTEST_FLOAT = 4.0  # in an image that is taken to run from 0 to 1
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """What `train` and `convert` return. Its methods take a path, a (C, y, x) array or a grey (y, x) one.
+    """What `train` and `convert` return. Its methods take a path, a (C, *S) array or a grey (*S) one.
+
+    S is (y, x) or (z, y, x). A 2D model takes a (C, z, y, x) stack too, and answers for each slice alone.
 
     NaN and nodata are filled with the training mean, and marked in the output: as `classes.unlabelled` among labels,
     and as NaN among probabilities and features. `training` records the run: its steps and its held-out score.
@@ -50,6 +53,15 @@ class Model:
         """The layer that makes the network run patch by patch, and why; empty if patches share their work."""
         return next(filter(None, map(why_unshareable, self.graphs)), "")
 
+    def for_rank(self, rank: int) -> "Model":
+        """The model for images with so many spatial axes."""
+        return self._on_slices if (len(self.patch), rank) == (2, 3) else self
+
+    @functools.cached_property
+    def _on_slices(self) -> "Model":
+        graphs, scales = tuple(map(on_slices, self.graphs)), tuple((1, *scale) for scale in self.scales)
+        return replace(self, graphs=graphs, scales=scales, head=self.head and on_slices(self.head))
+
     def known_classes(self) -> Classes:
         if not self.classes:
             raise ArgumentError(
@@ -58,30 +70,30 @@ class Model:
         return self.classes
 
     def predict(self, image: Any, progress: Progress | None = None) -> np.ndarray:
-        """Each pixel's class in the training labels' own values, (y, x), or colours, (3, y, x)."""
+        """Each pixel's class in the training labels' own values, (*S), or colours, (3, *S)."""
         return self.known_classes().encode(self.classify(self.pixels_of(image), progress=progress)[0])
 
     def probabilities(self, image: Any) -> np.ndarray:
-        """float32 (classes, y, x), in the order of `classes.values`."""
+        """float32 (classes, *S), in the order of `classes.values`."""
         probabilities = self.classify(self.pixels_of(image), with_probabilities=True)[1]
         assert probabilities is not None
         return probabilities
 
     def features(self, image: Any, where: Any = None, layer: str | None = None) -> np.ndarray:
-        """float32 (F, y, x), or (K, F) for the pixels of a boolean mask. The scales' features follow one another.
+        """float32 (F, *S), or (K, F) for the pixels of a boolean mask. The scales' features follow one another.
 
         They are the flattened output of `layer`. By default that is the network's output in a model that was
         converted, frozen or given several scales, and otherwise what its last convolution or dense layer reads.
         """
         pixels = self.pixels_of(image)
-        if layer not in self._feature_sweepers:
+        if (key := (layer, pixels.ndim - 1)) not in self._feature_sweepers:
             self._feature_sweepers.clear()
-            self._feature_sweepers[layer] = self.feature_sweeper(layer)
+            self._feature_sweepers[key] = self.for_rank(pixels.ndim - 1).feature_sweeper(layer)
         if where is None:
-            features = self._feature_sweepers[layer](pixels)
+            features = self._feature_sweepers[key](pixels)
             features[:, missing(pixels)] = np.nan
         else:
-            features = self._feature_sweepers[layer].at(pixels, where)
+            features = self._feature_sweepers[key].at(pixels, where)
             features[missing(pixels)[np.asarray(where)]] = np.nan
         return features
 
@@ -100,12 +112,18 @@ class Model:
         )
 
     def plan(self, shape: Shape) -> Plan:
-        """How a (C, y, x) image will be swept."""
-        return self._sweeper.plan(shape)
+        """How a (C, *S) image will be swept."""
+        return self.for_rank(len(shape) - 1)._sweeper.plan(shape)
+
+    def image_of(self, source: Any, axes: str | None = None) -> Image:
+        """Open a path or wrap an array. Pages that may be channels are, if a 2D model takes that many."""
+        image = as_image(source, "the image", len(self.patch), axes)
+        channels = 3 if self.preprocess.colour else len(self.preprocess.mean[0])
+        return image.as_plane() if (len(self.patch), image.shape[1]) == (2, channels) else image
 
     def pixels_of(self, source: Any) -> np.ndarray:
         """An image's values, if they are of the kind that the model takes."""
-        image, preprocess = as_image(source, "the image", len(self.patch)), self.preprocess
+        image, preprocess = self.image_of(source), self.preprocess
         pixels, channels = image.measurements(), len(preprocess.mean[0])
         if (
             len(pixels) == 1 < channels
@@ -113,8 +131,9 @@ class Model:
             and is_grey(np.array([*preprocess.mean, *preprocess.std]).T)
         ):
             pixels = pixels.repeat(channels, 0)  # the training images were grey, saved as RGB
-        if pixels.ndim != len(self.patch) + 1:
-            raise FileError(f"{image.name}: has {pixels.ndim - 1} spatial axes, but the model takes {len(self.patch)}")
+        if image.rank != len(self.patch) and (len(self.patch), image.rank) != (2, 3):
+            hint = "; if its channels are slices, add --axes ZYX" * (len(pixels) > 4)
+            raise FileError(f"{image.name}: has {image.rank} spatial axes, but the model takes {len(self.patch)}{hint}")
         if not preprocess.colour or len(pixels) != 1:
             pixels = with_channels(pixels, 3 if preprocess.colour else channels, image.name, "the model")
         if self.value_range:
@@ -136,7 +155,7 @@ class Model:
         indices = np.empty(pixels.shape[1:], np.min_scalar_type(-len(classes)))
         probabilities = np.empty((len(classes), *indices.shape), np.float32) if with_probabilities else None
         done = 0
-        for region, scores in self._scores(pixels):
+        for region, scores in self.for_rank(indices.ndim)._scores(pixels):
             unknown = missing(pixels[region.index]) | np.isnan(scores).any(0)
             indices[region.index] = np.where(unknown, -1, scores.argmax(0))
             if probabilities is not None:
@@ -151,7 +170,8 @@ class Model:
         """The class indices of a mask's pixels."""
         scores = self._sweeper.at(pixels, where)
         if self._head_sweeper:
-            scores = self._head_sweeper(scores.T[:, None])[:, 0].T
+            scores = self._head_sweeper(scores.T.reshape(-1, *[1] * (where.ndim - 1), len(scores)))
+            scores = scores.reshape(len(scores), -1).T
         return scores.argmax(1)
 
     def _scores(self, pixels: np.ndarray) -> Iterator[tuple[Region, np.ndarray]]:
@@ -169,7 +189,7 @@ class Model:
         return Sweeper(self.head, self.head.patch) if self.head and len(self.scales) > 1 else None
 
     @functools.cached_property
-    def _feature_sweepers(self) -> dict[str | None, Sweeper]:
+    def _feature_sweepers(self) -> dict[tuple[str | None, int], Sweeper]:
         return {}
 
     def parts(self) -> dict[str, Any]:

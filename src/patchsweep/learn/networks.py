@@ -1,10 +1,10 @@
-"""The built-in patch network, and the user's own made ready for training."""
+"""Find the patch network that the user means, and make it ready for training."""
 
 import importlib
 import inspect
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,45 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from patchsweep.errors import ArgumentError, LayerError
-from patchsweep.geometry import Shape, per_axis
+from patchsweep.geometry import Shape, per_axis, show_shape
 from patchsweep.graph import storage
 from patchsweep.graph.capture import capture, first_convolution
 from patchsweep.graph.dense import run_dense
 from patchsweep.graph.sources import frozen, snapshot
 from patchsweep.graph.table import Graph
 from patchsweep.learn.batches import Group
+from patchsweep.learn.built_in import BuiltIn
 
 _FEATURES, _HIDDEN = 32, 64  # of each scale, and in the head that joins them
-
-
-def _block(inputs: int, outputs: int, kernel: int = 3) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, outputs, kernel, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
-
-
-class BuiltIn(nn.Module):
-    """Four stages, each at half the last one's resolution. The head reads the middle pixel of every stage."""
-
-    patch = 54
-
-    def __init__(self, channels: int, classes: int) -> None:
-        super().__init__()
-        self.stages = nn.ModuleList(
-            [
-                nn.Sequential(*_block(channels, 16)),
-                nn.Sequential(nn.MaxPool2d(2), *_block(16, 32)),
-                nn.Sequential(nn.MaxPool2d(2), *_block(32, 48)),
-                nn.Sequential(nn.MaxPool2d(2), *_block(48, 64), *_block(64, 64)),
-            ]
-        )
-        self.head = nn.Sequential(*_block(16 + 32 + 48 + 64, 64, kernel=1), nn.Flatten(), nn.Linear(64, classes))
-
-    def forward(self, maps: Tensor) -> Tensor:
-        middles = []
-        for stage in self.stages:
-            maps = stage(maps)
-            middle = maps.shape[-1] // 2
-            middles.append(maps[..., middle : middle + 1, middle : middle + 1])
-        return self.head(torch.cat(middles, 1))
 
 
 def names_a_file(text: str) -> bool:
@@ -91,12 +62,7 @@ def _call_factory(factory: Callable[..., Any], channels: int, classes: int) -> A
 
 def resolve_network(net: Any, patch: Any, channels: int, outputs: int) -> tuple[nn.Module, Shape]:
     """A private copy of the network that a module, a function or "module:function" stands for, and its patch."""
-    if net is None:
-        if patch not in (None, BuiltIn.patch):
-            raise ArgumentError(f"patch={patch!r} needs a net of your own; the built-in one has {BuiltIn.patch}")
-        net = BuiltIn
-    elif isinstance(net, str):
-        net = _import_function(net)
+    net = _import_function(net) if isinstance(net, str) else net
     if callable(net) and not isinstance(net, nn.Module):
         net = _call_factory(net, channels, outputs)
     if isinstance(net, tuple) and len(net) in (2, 3):
@@ -107,9 +73,8 @@ def resolve_network(net: Any, patch: Any, channels: int, outputs: int) -> tuple[
     if patch is None:
         raise ArgumentError("net needs its patch size: give --patch, or return (module, patch)")
     first = first_convolution(net)
-    return frozen(net), per_axis(
-        "patch", patch, np.size(patch) if np.ndim(patch) else len(first.kernel_size) if first else 2
-    )
+    rank = np.size(patch) if np.ndim(patch) else len(first.kernel_size) if first else 2
+    return frozen(net), per_axis("patch", patch, rank)
 
 
 def capture_for_model(net: nn.Module, channels: int, patch: Shape) -> tuple[Graph, Graph]:
@@ -126,10 +91,10 @@ def capture_for_model(net: nn.Module, channels: int, patch: Shape) -> tuple[Grap
 class Head(nn.Module):
     """Layers on rows of features, which the model file holds as a graph on one pixel."""
 
-    def __init__(self, features: int, *layers: nn.Module) -> None:
+    def __init__(self, features: int, rank: int, *layers: nn.Module) -> None:
         super().__init__()
         self.head = nn.Sequential(nn.Flatten(), *layers)
-        self._graph = capture(self, features, (1, 1))
+        self._graph = capture(self, features, (1,) * rank)
 
     def forward(self, rows: Tensor) -> Tensor:
         return self.head(rows)
@@ -153,12 +118,24 @@ class _Classifier(nn.Module):
 
 
 class PixelNetwork(nn.Module):
-    """A patch network to train on windows. With several scales, it runs on each and a head joins them."""
+    """A patch network to train on windows. With several scales, it runs on each and a head joins them.
 
-    def __init__(self, net: Any, patch: Any, channels: int, classes: int, scales: int) -> None:
+    Without a `net` it is the built-in one for pixels of this `spacing`.
+    """
+
+    def __init__(
+        self, net: Any, patch: Any, channels: int, classes: int, scales: int, spacing: Sequence[float] = (1, 1)
+    ) -> None:
         super().__init__()
-        self.net, size = resolve_network(net, patch, channels, classes if scales == 1 else max(classes, _FEATURES))
-        graph, self.initial = capture_for_model(self.net, channels, per_axis("patch", size, 2))
+        wanted = classes if scales == 1 else max(classes, _FEATURES)
+        if net is None:
+            net = BuiltIn(channels, wanted, spacing)
+            if patch is not None and per_axis("patch", patch, len(spacing)) != net.patch:
+                raise ArgumentError(
+                    f"patch={patch!r} needs a net of your own; the built-in one has {show_shape(net.patch)}"
+                )
+        self.net, size = resolve_network(net, patch, channels, wanted)
+        graph, self.initial = capture_for_model(self.net, channels, size)
         outputs = classes if scales == 1 else graph.features
         if graph.features != outputs or graph.nodes[-1].options.get("function") == "softmax":
             self.net = _Classifier(self.net, graph, outputs)
@@ -167,7 +144,9 @@ class PixelNetwork(nn.Module):
             raise LayerError("net has no convolution or dense layer to train")
         self._graph, joined = graph, outputs * scales
         self.head = (
-            Head(joined, nn.Linear(joined, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, classes)) if scales > 1 else None
+            Head(joined, len(size), nn.Linear(joined, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, classes))
+            if scales > 1
+            else None
         )
 
     def forward(self, groups: list[Group]) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """Pictures for people to look at: classes in colour over the image."""
 
 import colorsys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -9,12 +10,13 @@ from PIL import ImageDraw, ImageFont
 
 from patchsweep.formats.classes import Classes
 from patchsweep.formats.labels import unpack_colours
-from patchsweep.geometry import ceil_div
+from patchsweep.geometry import Shape, ceil_div
 
 LONGEST_SIDE = 2048
 # Okabe and Ito's colours, which stay apart for colour-blind eyes.
 _COLOURS = (0xE69F00, 0x56B4E9, 0x009E73, 0xCC79A7, 0xF0E442, 0x0072B2, 0xD55E00)
 _MARGIN, _TEXT = 12, 20
+_MOST_STRETCH = 32
 
 
 def class_colours(classes: Classes) -> np.ndarray:
@@ -28,7 +30,7 @@ def class_colours(classes: Classes) -> np.ndarray:
 
 
 def displayed(pixels: np.ndarray) -> np.ndarray:
-    """(3, y, x) uint8 from any (C, y, x) values. All but 8-bit ones are stretched between two percentiles."""
+    """(3, y, x) uint8 from any (C, y, x) values, or the same of a volume. All but 8-bit ones are stretched between two percentiles."""
     pixels = pixels[: 3 if len(pixels) >= 3 else 1]
     if pixels.dtype != np.uint8:
         sample = pixels.ravel()[:: ceil_div(pixels.size, 100_003)]
@@ -38,8 +40,42 @@ def displayed(pixels: np.ndarray) -> np.ndarray:
     return np.broadcast_to(pixels, (3, *pixels.shape[1:]))
 
 
-def overlay(pixels: np.ndarray, indices: np.ndarray, classes: Classes, opacity: float = 0.45) -> np.ndarray:
-    """(3, y, x) uint8, thinned to at most 2048 pixels a side. Where the index is -1 the image shows unchanged."""
+def three_cuts(volume: np.ndarray, through: Shape, spacing: Sequence[float] | None, gap: Any = None) -> np.ndarray:
+    """Lay out the planes of (..., z, y, x) through a voxel: yx, with yz to its right and zx below it.
+
+    Voxels keep their proportions, within 2048 pixels a side. The `gap` between the planes is by default the darkest.
+    """
+    apart = np.array(spacing or (1, 1, 1))
+    lengths = volume.shape[-3:] * (apart / apart.min()).clip(max=_MOST_STRETCH)
+    lengths *= min((LONGEST_SIDE - _MARGIN - 2) / (lengths[0] + lengths[1:].max()), 1)
+    counts = np.maximum(lengths.round().astype(int), 1)
+    z, y, x = ((2 * np.arange(n) + 1) * size // (2 * n) for n, size in zip(counts, volume.shape[-3:], strict=True))
+    flat = volume[..., through[0], :, :][..., y[:, None], x]
+    right, below = volume[..., through[2]][..., z, y[:, None]], volume[..., through[1], :][..., z[:, None], x]
+    shape = (*volume.shape[:-3], len(y) + _MARGIN + len(z), len(x) + _MARGIN + len(z))
+    sheet = np.full(shape, flat.min() if gap is None else gap, volume.dtype)
+    sheet[..., : len(y), : len(x)], sheet[..., : len(y), -len(z) :], sheet[..., -len(z) :, : len(x)] = (
+        flat,
+        right,
+        below,
+    )
+    return sheet
+
+
+def overlay(
+    pixels: np.ndarray,
+    indices: np.ndarray,
+    classes: Classes,
+    opacity: float = 0.45,
+    spacing: Sequence[float] | None = None,
+) -> np.ndarray:
+    """(3, y, x) uint8, thinned to at most 2048 pixels a side. Where the index is -1 the image shows unchanged.
+
+    A volume shows as three cuts through its middle.
+    """
+    if indices.ndim == 3:
+        middle = tuple(size // 2 for size in indices.shape)
+        pixels, indices = three_cuts(pixels[:3], middle, spacing), three_cuts(indices, middle, spacing, -1)
     step = ceil_div(max(indices.shape), LONGEST_SIDE)
     image, indices = displayed(pixels[:, ::step, ::step]), indices[::step, ::step]
     colours = class_colours(classes).take(indices, axis=1).astype(np.uint16)

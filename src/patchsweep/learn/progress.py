@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from patchsweep.formats.classes import Classes
+from patchsweep.geometry import Shape
 from patchsweep.learn.metrics import Score
+from patchsweep.learn.spacing import Spacing
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,9 @@ class Observer:
 
     def start(self, classes: Classes, counts: np.ndarray, images: int) -> None:
         """Before the first step, with the labelled pixels of each class."""
+
+    def volumes(self, spacing: Spacing, patch: Shape) -> None:
+        """Before the first step, if the built-in network was shaped for these voxels."""
 
     def unshared(self, reason: str) -> None:
         """Before the work starts, if a layer makes the network run patch by patch."""

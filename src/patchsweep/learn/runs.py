@@ -1,11 +1,16 @@
 """Take a command over a folder of images, where a bad one does not stop the others."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from patchsweep.errors import FileError
+from patchsweep.formats import files
+from patchsweep.formats.images import Image
+from patchsweep.formats.readers import holds_a_stack
+from patchsweep.learn.model import Model
 from patchsweep.sweep.sweeper import Progress
 
 
@@ -24,6 +29,20 @@ class SomeFailed(FileError):
     """Some images could not be done. The message is the first failure's, and `report` has them all."""
 
     report: Report
+
+
+def is_one_volume(model: Model, images: Path, stack: bool, axes: str | None) -> bool:
+    """Whether `images` is a folder of slices. A model for volumes can make nothing else of a folder of 2D files."""
+    if not images.is_dir() or stack or len(model.patch) != 3:
+        return stack and images.is_dir()
+    with contextlib.suppress(FileError):  # a bad file is reported when its turn comes
+        return not any(holds_a_stack(file, axes) for file in files.list_images(images))
+    return False
+
+
+def spacing_of(image: Image, model: Model) -> Sequence[float] | None:
+    """To draw a volume by: its own, or else that of the model's training data."""
+    return image.spacing or model.training.get("spacing")
 
 
 def for_each(

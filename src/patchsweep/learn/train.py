@@ -15,9 +15,10 @@ from patchsweep.errors import ArgumentError, Error, FileError, whole_number
 from patchsweep.formats import files
 from patchsweep.formats.classes import Names
 from patchsweep.formats.images import Image
-from patchsweep.formats.labelled import LabelledImages, ValueRange, missing, pick_labels
-from patchsweep.geometry import per_axis
+from patchsweep.formats.labelled import LabelledImages, ValueRange, missing
+from patchsweep.formats.pairs import pick_labels
 from patchsweep.graph.edits import up_to_layer
+from patchsweep.graph.operators import CHANNELS_LAST
 from patchsweep.learn import frozen
 from patchsweep.learn.batches import WindowBatches
 from patchsweep.learn.fit import Lesson, fit
@@ -25,8 +26,9 @@ from patchsweep.learn.holdout import Holdout, hold_out
 from patchsweep.learn.model import Model, as_model
 from patchsweep.learn.networks import PixelNetwork, capture_for_model, names_a_file, resolve_network
 from patchsweep.learn.progress import Observer
+from patchsweep.learn.spacing import Spacing, find_spacing
 from patchsweep.learn.statistics import make_preprocess
-from patchsweep.preprocess import Preprocess, scale_factors
+from patchsweep.preprocess import Preprocess, listed_scales, scale_factors
 
 DEFAULT_SECONDS = 60.0
 
@@ -39,6 +41,10 @@ def train(
     ignore: Any = None,
     classes: Names = None,
     levels: int | None = None,
+    stack: bool = False,
+    axes: str | None = None,
+    spacing: Sequence[float] | None = None,
+    by_slice: bool = False,
     steps: int | None = None,
     seconds: float | None = None,
     seed: int = 0,
@@ -61,10 +67,14 @@ def train(
     """Fit a patch network to labelled pixels. Ctrl-C ends the run early and returns the best model so far.
 
     Args:
-        images: a file, a folder, a (C, y, x) or (y, x) array, or a list of files or arrays. Files pair by stem.
+        images: a file, a folder, a (C, *S) or grey (*S) array, or a list of files or arrays. Files pair by stem.
         scribbles: their labels, where 0 is unlabelled. Or `masks`, where every value but `ignore` is a class.
         classes: names in the order of their values, or a mapping from value to name.
         levels: read the labels as grey levels, where the class is round(levels * value / white).
+        stack: a folder is the slices of one volume. A folder of labels may have only some of them.
+        axes: the stored axes of TIFF files, as in `open_image`.
+        spacing: of the voxels along z, y and x, for the built-in network. By default the files' own, or an estimate.
+        by_slice: train the built-in 2D network on the volumes' labelled slices, as any 2D `net` is.
         steps: the budget, with which `seed` repeats a run. Or `seconds`, by default 60.
         net: a module, a function of (channels, classes) that makes one, or "module:function". It is copied.
         patch: `net`'s patch size, unless the function returns (module, patch).
@@ -91,25 +101,30 @@ def train(
         files.refuse_to_replace(Path(out), overwrite=True)
     given = {"patch": patch, "colour": colour, "recipe": recipe, "mean": mean, "std": std}
     earlier = _earlier_model(net, freeze, layer, given)
-    data = _without_missing_pixels(LabelledImages.load(images, scribbles, masks, ignore, classes, levels=levels))
+    data = _without_missing_pixels(LabelledImages.load(images, scribbles, masks, ignore, classes, levels, stack, axes))
     counts = data.class_counts()
     if np.count_nonzero(counts) < 2:
         source = _name_of(pick_labels(scribbles, masks), "the labels")
         hint = "; in scribbles 0 is unlabelled, so use --masks if it is a class" if masks is None else ""
         raise FileError(f"{source}: only one class has labelled pixels, but two or more are needed{hint}")
+    data = data.for_patch((1, 1)) if by_slice else data
+    voxels = find_spacing(spacing, data)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if earlier:
             network, (trunk, data) = None, _trunk_of(earlier, layer, scales, data, _name_of(images, "the images"))
         else:
-            network, trunk = _new_trunk(data, net, freeze, layer, scales, **given)
-        run = _fingerprint(data, trunk, (steps or seconds, steps is None, seed, augment, holdout, freeze))
+            network, trunk, data = _new_trunk(data, net, freeze, layer, scales, voxels, **given)
+        options = (steps or seconds, steps is None, seed, augment, holdout, freeze, *[voxels.sizes] * (data.rank == 3))
+        run = _fingerprint(data, trunk, options)
         if out is not None and not overwrite and (finished := _earlier_run(Path(out), run)):
             observer.skip()
             return finished
         held = hold_out(data, holdout, seed)
-        lesson = _lesson(network, trunk, held, augment, seed) if network else None
+        lesson = _lesson(network, trunk, held, augment, seed, voxels) if network else None
         observer.start(data.classes, counts, len(data.images))
+        if net is None and data.rank == 3:
+            observer.volumes(voxels, trunk.patch)
         if trunk.unshared:
             observer.unshared(trunk.unshared)
         lesson = lesson or frozen.frozen_lesson(trunk, held, seed, observer.features)
@@ -120,7 +135,7 @@ def train(
         "held_out": str(held),
         "score": result.score and result.score.as_dict(),
         "run": None if result.interrupted else run,
-    }
+    } | ({"spacing": [*voxels.sizes]} if data.rank == 3 else {})
     model = replace(result.model, training=record)
     if out is not None:
         model.save(out, overwrite)
@@ -174,35 +189,39 @@ def _trunk_of(
     factors = model.scales if scales is None else scale_factors(scales, len(model.patch))
     if factors != model.scales and max(map(len, (model.graphs, model.preprocess.mean, model.preprocess.std))) > 1:
         raise ArgumentError("scales can't be changed: the model in net has weights or statistics for each of its own")
-    bits = int(data.peak).bit_length()
+    data, bits = data.for_patch(model.patch), int(data.peak).bit_length()
     images = [model.pixels_of(Image(pixels, name, bits=bits)) for pixels in data.images]
     trunk = Model(model.feature_graphs(layer), model.preprocess, factors, value_range=model.value_range)
     return trunk, replace(data, images=images)
 
 
 def _new_trunk(
-    data: LabelledImages, net: Any, freeze: bool, layer: str | None, scales: Any,
+    data: LabelledImages, net: Any, freeze: bool, layer: str | None, scales: Any, voxels: Spacing,
     patch: Any, colour: Any, recipe: Any, mean: Any, std: Any,
-) -> tuple[PixelNetwork | None, Model]:  # fmt: skip
-    """The network to train, unless it is frozen, and a model of its first state with the images' statistics."""
-    factors, stored = scale_factors(1 if scales is None else scales, 2), len(data.images[0])
+) -> tuple[PixelNetwork | None, Model, LabelledImages]:  # fmt: skip
+    """The network to train, unless it is frozen; a model of its first state; and the images as it takes them."""
+    scales, stored = listed_scales(1 if scales is None else scales), len(data.images[0])
     plain = Preprocess(colour=colour, recipe=recipe).with_peak(data.peak)
-    preprocess = make_preprocess(plain, mean, std, data.images, factors, stored)
-    channels, network = preprocess.channels_from(stored), None
+    count = len(scale_factors(scales, max(map(np.size, scales), default=1)))
+    channels, network = plain.channels_from(stored), None
     if freeze:
         module, size = resolve_network(net, patch, channels, len(data.classes))
-        graph = capture_for_model(module, channels, per_axis("patch", size, 2))[1]
+        graph = capture_for_model(module, channels, size)[1]
         graph = graph if layer is None else up_to_layer(graph, layer)
     else:
-        network = PixelNetwork(net, patch, channels, len(data.classes), len(factors))
+        network = PixelNetwork(net, patch, channels, len(data.classes), count, voxels.sizes)
         graph = network.initial
+    data = data.for_patch(graph.patch)
+    factors = scale_factors(scales, data.rank)
+    preprocess = make_preprocess(plain, mean, std, data.images, factors, stored)
     value_range = max(map(ValueRange.of, data.images), key=lambda each: each.peak)
-    return network, Model((graph,), preprocess, factors, value_range=value_range)
+    return network, Model((graph,), preprocess, factors, value_range=value_range), data
 
 
-def _lesson(network: PixelNetwork, trunk: Model, held: Holdout, augment: str | bool, seed: int) -> Lesson:
-    batches = WindowBatches(held.training_data(), network.initial, trunk.preprocess, trunk.scales, augment, seed)
-    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+def _lesson(network: PixelNetwork, trunk: Model, held: Holdout, augment: Any, seed: int, voxels: Spacing) -> Lesson:
+    data, square = held.training_data(), voxels.has_square_pixels
+    batches = WindowBatches(data, network.initial, trunk.preprocess, trunk.scales, augment, seed, square)
+    network.to(memory_format=CHANNELS_LAST[data.rank])  # type: ignore[call-overload]
 
     def snapshot() -> Model:
         graph, head = network.snapshot()

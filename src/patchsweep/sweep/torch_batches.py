@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from patchsweep.errors import ArgumentError
 from patchsweep.geometry import Shape, show_shape
 from patchsweep.graph.capture import DoesNotRun, nearly_equal
+from patchsweep.graph.operators import CHANNELS_LAST
 from patchsweep.graph.sources import tensors_in
 from patchsweep.sweep.plan import Plan, show_bytes
 from patchsweep.sweep.planner import Request
@@ -18,7 +19,6 @@ from patchsweep.sweep.planner import Request
 _CACHED_BYTES = 48 << 20  # of all of a batch's maps together
 _BATCH = (16, 1024)
 _HIDDEN = 4  # allowance for what functions such as attention allocate inside
-_CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
 class _Meter(TorchFunctionMode):
@@ -56,7 +56,7 @@ class TorchBatches:
             given = f"{len(repeats) or channels}-channel patches of {show_shape(patch)}"
             raise DoesNotRun(f"{name} does not run on {given}: {error}", past_input=False) from None
         self.features, self._patch_bytes = alone.shape[1], max(meter.total // 3, 32 * examples[:, 0].nbytes)
-        layouts = [_CHANNELS_LAST.get(len(patch), torch.contiguous_format), torch.contiguous_format]
+        layouts = [CHANNELS_LAST.get(len(patch), torch.contiguous_format), torch.contiguous_format]
         self._is_batched = any(self._agrees(layout, examples, alone) for layout in layouts * may_batch)
 
     def _agrees(self, layout: torch.memory_format, examples: np.ndarray, alone: np.ndarray) -> bool:
