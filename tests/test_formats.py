@@ -105,19 +105,13 @@ def test_a_broken_private_tag_does_not_hide_the_pixels(tmp_path):
     np.testing.assert_array_equal(ps.open_image(tmp_path / "a.tif")[...], PIXELS.transpose(2, 0, 1))
 
 
-def test_a_stack_is_not_mistaken_for_channels(tmp_path):
-    tifffile.imwrite(tmp_path / "z.tif", np.zeros((3, 8, 8), np.uint8), imagej=True, metadata={"axes": "ZYX"})
-    for _ in range(2):
-        tifffile.imwrite(tmp_path / "pages.tif", np.zeros((8, 8), np.uint8), append=True)
-    for name in ("z.tif", "pages.tif"):
-        with pytest.raises(ps.Error, match=f"{name}.*one 2D image"):
-            ps.open_image(tmp_path / name)
-
-
 def encoded(kind):
     buffer = io.BytesIO()
     if kind == "channels":
         tifffile.imwrite(buffer, PIXELS.transpose(2, 0, 1)[:2], imagej=True, metadata={"axes": "CYX"})
+    elif kind == "stack":
+        volume, metadata = PIXELS.transpose(2, 0, 1), {"axes": "ZYX", "spacing": 2.5, "unit": "nm"}
+        tifffile.imwrite(buffer, volume, imagej=True, resolution=(3, 3), metadata=metadata)
     elif kind == "tiled":
         tifffile.imwrite(buffer, PIXELS, tile=(16, 16), compression="zlib")
     else:
@@ -125,7 +119,7 @@ def encoded(kind):
     return buffer.getvalue()
 
 
-KINDS = ["PNG", "JPEG", "TIFF", "tiled", "channels"]
+KINDS = ["PNG", "JPEG", "TIFF", "tiled", "channels", "stack"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -152,7 +146,7 @@ def test_fuzzed_images_open_or_raise_our_error(tmp_path, monkeypatch, kind, chan
         content[place] = value
     (tmp_path / "fuzzed").write_bytes(content)
     with contextlib.suppress(ps.Error):
-        assert ps.open_image(tmp_path / "fuzzed").measurements().ndim == 3
+        assert ps.open_image(tmp_path / "fuzzed").measurements().ndim in (3, 4)
 
 
 @settings(max_examples=300)

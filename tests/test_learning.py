@@ -45,7 +45,7 @@ def test_the_built_in_network_learns_and_runs_on_the_kernels():
 
 def test_the_built_in_network_sweeps_exactly():
     net, image = enliven(BuiltIn(3, 4)), noise(3, 21, 30)
-    assert_exact(ps.Sweeper(net, net.patch, tile=16)(image), each_pixel(net, image, (net.patch,) * 2))
+    assert_exact(ps.Sweeper(net, net.patch, tile=16)(image), each_pixel(net, image, net.patch))
 
 
 def test_outputs_follow_from_the_stored_weights(model):

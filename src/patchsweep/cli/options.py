@@ -47,7 +47,7 @@ def whole_numbers(option: str, text: str | None) -> Any:
     return numbers if len(numbers) > 1 else numbers[0]
 
 
-def spacing(text: str | None) -> list[str] | None:
+def spacing(text: str | None) -> Any:
     """The sizes in "50,4,4" or "0.5x0.1x0.1", which the library checks."""
     return None if text is None else text.lower().replace(",", " ").replace("x", " ").split()
 

@@ -64,7 +64,7 @@ def _listed(sources: Any, stack: bool) -> list[Any]:
 
 
 def _rank(image: Any, labels: Any) -> int:
-    """The spatial axes of an array with these labels. Three axes of labels are a volume, unless the first could be their colours."""
+    """An array's spatial axes. Labels with three axes are a volume, unless the first could be their colours."""
     shape, labelled = np.shape(image), np.shape(labels)
     is_stack = len(labelled) == 4 or (len(labelled) == 3 and labelled[0] not in (1, 3))
     return 3 if len(shape) == 4 or (len(shape) == 3 and is_stack) else 2

@@ -89,7 +89,7 @@ def _spacing(tiff: Any, page: Any) -> tuple[tuple[float, ...] | None, str]:
     if tiff.is_ome:
         attributes = re.search(r"<(?:\w+:)?Pixels\s[^>]*", tiff.ome_metadata)
         found = dict(re.findall(r"""PhysicalSize(\w+)\s*=\s*["']([^"']*)""", attributes[0] if attributes else ""))
-        sizes, units = ([found.get(axis + part, none) for axis in "ZYX"] for part, none in (("", None), ("Unit", "um")))
+        sizes, units = [found.get(axis) for axis in "ZYX"], [found.get(f"{axis}Unit", "um") for axis in "ZYX"]
     else:
         found = tiff.imagej_metadata or (tiff.shaped_metadata or [{}])[0]
         sizes = [found.get("spacing"), *(1 / per_unit if per_unit else None for per_unit in page.resolution[::-1])]

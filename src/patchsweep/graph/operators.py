@@ -62,13 +62,19 @@ def _output_size(node: Node, x: Tensor) -> Shape:
     return tuple(extra // step + 1 for extra, step in zip(minus(x.shape[2:], span), node.window.stride, strict=True))
 
 
+def _cut(x: Tensor, *slices: slice) -> Tensor:
+    """A slice's gradient is row-major. With the channels moved last, it keeps a channels-last map's layout."""
+    if x.requires_grad and x.stride(1) == 1:
+        return x.movedim(1, -1)[:, *slices].movedim(-1, 1)
+    return x[:, :, *slices]
+
+
 def _shifted(node: Node, x: Tensor) -> list[Tensor]:
     """One view of `x` for each cell of the node's window."""
     window, size = node.window, _output_size(node, x)
     corners = (times(cell, window.dilation) for cell in itertools.product(*map(range, window.kernel)))
     stops = times(size, window.stride)
-    leading = [slice(None)] * 2
-    return [x[(*leading, *map(slice, corner, plus(corner, stops), window.stride))] for corner in corners]
+    return [_cut(x, *map(slice, corner, plus(corner, stops), window.stride)) for corner in corners]
 
 
 def _conv(node: Node, x: Tensor) -> Tensor:
@@ -176,7 +182,9 @@ def apply(node: Node, inputs: list[Tensor], size: Shape) -> Tensor:
     if node.op in PLACED:
         return OPERATORS[node.op](node, *inputs)
     needed = node.window.reads(size)
-    return OPERATORS[node.op](node, *(x if Region.of(x.shape[2:]) == needed else x[needed.index] for x in inputs))
+    return OPERATORS[node.op](
+        node, *(x if Region.of(x.shape[2:]) == needed else _cut(x, *needed.index[1:]) for x in inputs)
+    )
 
 
 def evaluate(graph: Graph, x: Tensor) -> Tensor:

@@ -20,7 +20,19 @@ from patchsweep.graph.operators import CHANNELS_LAST, multiply_adds
 from patchsweep.graph.table import Graph
 from patchsweep.preprocess import Preprocess
 
-_SHAPES = ((1, 1), (1, 4), (1, 8), (1, 16), (1, 32), (1, 64), (4, 4), (8, 8), (16, 16), (32, 32), (64, 64))
+_SHAPES: Sequence[Shape] = (
+    (1, 1),
+    (1, 4),
+    (1, 8),
+    (1, 16),
+    (1, 32),
+    (1, 64),
+    (4, 4),
+    (8, 8),
+    (16, 16),
+    (32, 32),
+    (64, 64),
+)
 _BLOCKS = ((4, 1, 1), (16, 1, 1), (8, 1, 8), (2, 4, 4), (4, 4, 4), (4, 8, 8), (8, 8, 8), (4, 16, 16), (16, 16, 16))
 _WORTH_OF_NEIGHBOURS = 0.55  # n labels side by side teach about as much as n ** this scattered ones
 _STEP_WORK = 8e8  # multiply-adds in one forward pass

@@ -115,27 +115,32 @@ class Model:
         """How a (C, *S) image will be swept."""
         return self.for_rank(len(shape) - 1)._sweeper.plan(shape)
 
+    @functools.cached_property
+    def _channels(self) -> int:
+        return 3 if self.preprocess.colour else len(self.preprocess.mean[0])
+
+    @functools.cached_property
+    def _takes_grey(self) -> bool:
+        """The training images may have been grey, saved as RGB."""
+        return bool(self.preprocess.colour) or is_grey(np.array([*self.preprocess.mean, *self.preprocess.std]).T)
+
     def image_of(self, source: Any, axes: str | None = None) -> Image:
-        """Open a path or wrap an array. Pages that may be channels are, if a 2D model takes that many."""
+        """Open a path or wrap an array. Pages that may be channels are, unless they suit the model only as slices."""
         image = as_image(source, "the image", len(self.patch), axes)
-        channels = 3 if self.preprocess.colour else len(self.preprocess.mean[0])
-        return image.as_plane() if (len(self.patch), image.shape[1]) == (2, channels) else image
+        are_slices = len(self.patch) == 3 or (self._takes_grey and image.shape[1] != self._channels)
+        return image if are_slices else image.as_plane()
 
     def pixels_of(self, source: Any) -> np.ndarray:
         """An image's values, if they are of the kind that the model takes."""
         image, preprocess = self.image_of(source), self.preprocess
-        pixels, channels = image.measurements(), len(preprocess.mean[0])
-        if (
-            len(pixels) == 1 < channels
-            and not preprocess.colour
-            and is_grey(np.array([*preprocess.mean, *preprocess.std]).T)
-        ):
-            pixels = pixels.repeat(channels, 0)  # the training images were grey, saved as RGB
+        pixels = image.measurements()
+        if len(pixels) == 1 < self._channels and not preprocess.colour and self._takes_grey:
+            pixels = pixels.repeat(self._channels, 0)
         if image.rank != len(self.patch) and (len(self.patch), image.rank) != (2, 3):
             hint = "; if its channels are slices, add --axes ZYX" * (len(pixels) > 4)
             raise FileError(f"{image.name}: has {image.rank} spatial axes, but the model takes {len(self.patch)}{hint}")
         if not preprocess.colour or len(pixels) != 1:
-            pixels = with_channels(pixels, 3 if preprocess.colour else channels, image.name, "the model")
+            pixels = with_channels(pixels, self._channels, image.name, "the model")
         if self.value_range:
             self.value_range.check(pixels, image.name, "the model's training data")
         elif preprocess.colour and not preprocess.peak:

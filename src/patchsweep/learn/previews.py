@@ -30,7 +30,7 @@ def class_colours(classes: Classes) -> np.ndarray:
 
 
 def displayed(pixels: np.ndarray) -> np.ndarray:
-    """(3, y, x) uint8 from any (C, y, x) values, or the same of a volume. All but 8-bit ones are stretched between two percentiles."""
+    """(3, *S) uint8 from any (C, *S) values. All but 8-bit ones are stretched between two percentiles."""
     pixels = pixels[: 3 if len(pixels) >= 3 else 1]
     if pixels.dtype != np.uint8:
         sample = pixels.ravel()[:: ceil_div(pixels.size, 100_003)]
