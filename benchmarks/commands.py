@@ -1,6 +1,6 @@
 """Train, predict and score a task from make_task.py through the command line, and time each command.
 
-python benchmarks/commands.py TASK [--seconds S] [--seeds N]
+python benchmarks/commands.py TASK [--seconds S] [--seeds N] [--stack]
 """
 
 import argparse
@@ -25,12 +25,12 @@ def command(*arguments: object) -> tuple[float, str]:
     return timed("-m", "patchsweep", *arguments)
 
 
-def score_seeds(task: Path, work: Path, seconds: float, seeds: int) -> Path:
+def score_seeds(task: Path, work: Path, seconds: float, seeds: int, stack: list[str]) -> Path:
     for seed in range(seeds):
         model, labels = work / f"{seed}.safetensors", work / f"labels{seed}"
-        options = "--scribbles", task / "train/scribbles", "--seconds", seconds, "--seed", seed
+        options = "--scribbles", task / "train/scribbles", "--seconds", seconds, "--seed", seed, *stack
         training, _ = command("train", task / "train/images", *options, "-o", model)
-        predicting, _ = command("predict", model, task / "test/images", "-o", labels)
+        predicting, _ = command("predict", model, task / "test/images", "-o", labels, *stack)
         scoring, score = command("evaluate", labels, "--masks", task / "test/masks", "--ignore", 0, "--json")
         times = f"train {training:.0f} s, predict {predicting:.1f} s, evaluate {scoring:.1f} s"
         print(f"seed {seed}: mean IoU {json.loads(score)['mean_iou']:.3f}; {times}", flush=True)
@@ -54,9 +54,11 @@ if __name__ == "__main__":
     parser.add_argument("task", type=Path)
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--stack", action="store_const", const=["--stack"], default=[], help="the task is one volume")
     arguments = parser.parse_args()
     print(f"--help: {np.median([command('--help')[0] for _ in range(9)]):.2f} s")
     print(f"import torch: {np.median([timed('-c', 'import torch')[0] for _ in range(3)]):.1f} s")
     with tempfile.TemporaryDirectory() as folder:
-        last_model = score_seeds(arguments.task, Path(folder), arguments.seconds, arguments.seeds)
-        time_sizes(last_model, min((arguments.task / "test/images").iterdir()), Path(folder))
+        last_model = score_seeds(arguments.task, Path(folder), arguments.seconds, arguments.seeds, arguments.stack)
+        if not arguments.stack:
+            time_sizes(last_model, min((arguments.task / "test/images").iterdir()), Path(folder))

@@ -18,6 +18,7 @@ METHODS = ("auto", "direct", "winograd", "fft", "torch")
 _MOST_PLANS = 256
 _LITTLE_MEMORY = 64 * 10**6  # not worth any time to save
 _MOST_TILE_PIXELS = 1 << 23
+_LEAST_HALO = 0.01  # an axis with none is cut first
 _CYCLES_PER_BYTE = 0.15  # to clear fresh memory or transform weights, spread over a few images
 _PRICES = (0, *(2.0**power for power in range(-8, 8)), 1e9)  # share of the time given up to save the whole budget
 
@@ -90,7 +91,7 @@ class Planner:
     def _search(self, request: Request, workers: int) -> list[Plan]:
         """Plans for smaller and smaller tiles, until halos make them clearly slower."""
         plans, fastest = [], math.inf
-        for tile in _tiles(request, workers):
+        for tile in _tiles(request, workers, self.layout.smallest_regions[0].shape):
             sizes = self.layout.sizes(tile)
             arena = 4 * arena_length(self.layout.allocate(sizes))
             if workers * arena <= request.budget or request.tile or math.prod(tile) == 1:
@@ -165,15 +166,20 @@ def multiply_adds_of(plan: Plan) -> int:
     return plan.tiles * multiply_adds(plan.layout.graph, plan.layout.sizes((plan.batch, *plan.tile)))
 
 
-def _tiles(request: Request, workers: int) -> Iterator[Shape]:
-    """From large to small, tiles that are as square as the output allows and divide it evenly among the workers."""
+def _tiles(request: Request, workers: int, view: Shape) -> Iterator[Shape]:
+    """From large to small, tiles that divide the output evenly among the workers.
+
+    Their sides go with the halo around one output's `view`, as far as the output allows, so thin patches get thin ones.
+    """
     size = request.size
     if request.tile:
         yield tuple(map(min, request.tile, size))
         return
-    side, previous, longest = float(max(size)), None, size.index(max(size))
+    halos = [max(length - 1, _LEAST_HALO) for length in (max(view), *view)]
+    spans = [length / halo * (length > 1) for length, halo in zip(size, halos, strict=True)]
+    side, previous, longest = 1.001 * max(spans), None, spans.index(max(spans))
     while previous != (1,) * len(size):
-        counts = [ceil_div(length, max(int(side), 1)) for length in size]
+        counts = [ceil_div(length, max(int(side * halo), 1)) for length, halo in zip(size, halos, strict=True)]
         if math.prod(counts) * request.repeats < 8 * workers:
             counts[longest] = round_up(
                 counts[longest], workers // math.gcd(workers, math.prod(counts) // counts[longest])
