@@ -201,8 +201,14 @@ def test_every_way_to_give_a_volume_trains_the_same_model(task, run, model, sour
 
 def test_opened_folders_and_arrays_pair_too(task, model):
     opened = ps.open_image("slices")
-    for pair in [(opened, "some"), (opened, ps.open_image("some")), (VOLUME[None], SCRIBBLES), ([VOLUME], [SCRIBBLES])]:
+    arrays = ("slices", SCRIBBLES), (VOLUME[None], SCRIBBLES), ([VOLUME], [SCRIBBLES]), (VOLUME, "scribbles.tif")
+    for pair in [(opened, "some"), (opened, ps.open_image("some")), *arrays]:
         assert ps.train(*pair, net=small, steps=60).checksum == model.checksum
+
+
+def test_a_list_of_images_is_no_volume():
+    data = LabelledImages.load([*VOLUME], SCRIBBLES, None)
+    assert (data.rank, len(data.images), data.class_counts().sum()) == (2, 11, np.count_nonzero(SCRIBBLES))
 
 
 def test_slices_without_a_mask_are_unlabelled(task, run):

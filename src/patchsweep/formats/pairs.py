@@ -36,7 +36,8 @@ def _are_one_volume(images: Any, labels: Any) -> bool:
         return False
     if _is_path(other):
         return files.key(Path(other)) not in files.by_stem(files.list_images(folder)) and holds_a_stack(Path(other))
-    return len(getattr(other, "shape", ())) == 4
+    shape: tuple[int, ...] = getattr(other, "shape", ())
+    return len(shape) == 4 or (len(shape) == 3 and shape[0] == len(files.list_images(folder)) > 3)
 
 
 def pair_sources(images: Any, labels: Any, what: str = "image", stack: bool = False) -> list[tuple[Any, Any]]:
@@ -48,6 +49,8 @@ def pair_sources(images: Any, labels: Any, what: str = "image", stack: bool = Fa
     if _is_path(images) and _is_path(labels) and not stack:
         return list(files.pair(images, labels, what))
     image_list, label_list = _listed(images, stack), _listed(labels, stack)
+    if len(image_list) > 1 == len(label_list) and np.shape(label_list[0])[:-2] == (len(image_list),):
+        label_list = list(label_list[0])  # (N, y, x) for a list of N images
     if len(image_list) != len(label_list) or not image_list:
         raise ArgumentError(f"there are {len(image_list)} {what}s but {len(label_list)} label images")
     if all(map(_is_path, (*image_list, *label_list))) and not stack:
