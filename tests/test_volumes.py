@@ -122,7 +122,7 @@ def test_public_stacks(public_data):
     isbi = ps.open_image(public_data / "isbi2012/train/image")
     assert isbi.shape == (1, 30, 512, 512)
     np.testing.assert_array_equal(isbi[0, 10], PIL.Image.open(public_data / "isbi2012/train/image/10.png"))
-    assert find_spacing(None, LabelledImages([isbi[...]], [isbi[0]], None, 255)).sizes[0] >= 8
+    assert find_spacing(None, [isbi[...]]).sizes[0] >= 8
 
 
 def test_axes_name_what_the_file_does_not():
@@ -330,7 +330,7 @@ def test_the_built_in_network_sweeps_as_it_runs_on_patches(spacing):
 def test_spacing_is_estimated_where_no_file_gives_it(thickness):
     volume = gaussian_filter(np.random.default_rng(0).normal(size=(120, 96, 96)), 6, mode="wrap")[None, ::thickness]
     volume[0, 1, 2, 3] = np.nan
-    z, y, x = find_spacing(None, LabelledImages([volume], [volume[0]], None, 1)).sizes
+    z, y, x = find_spacing(None, [volume]).sizes
     assert (z, y, x) == (pytest.approx(thickness, rel=0.3), 1, 1)
 
 

@@ -7,7 +7,10 @@ from patchsweep.errors import Error
 
 if TYPE_CHECKING:
     from patchsweep.feeds.patches import PatchFeed
+    from patchsweep.feeds.records import RecordFeed
     from patchsweep.formats.readers import open_image
+    from patchsweep.formats.records import Records
+    from patchsweep.formats.records.packing import pack
     from patchsweep.formats.torch7 import load_torch7
     from patchsweep.graph.dense import densify
     from patchsweep.learn.convert import convert
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
     from patchsweep.learn.metrics import evaluate
     from patchsweep.learn.model import Model
     from patchsweep.learn.predict import predict
+    from patchsweep.learn.pretrain import pretrain
     from patchsweep.learn.train import train
     from patchsweep.pooling.layers import MaxPool3d, max_pool3d
     from patchsweep.preprocess import Preprocess
@@ -27,6 +31,8 @@ __all__ = [
     "Model",
     "PatchFeed",
     "Preprocess",
+    "RecordFeed",
+    "Records",
     "Sweeper",
     "convert",
     "demo",
@@ -36,7 +42,9 @@ __all__ = [
     "load_torch7",
     "max_pool3d",
     "open_image",
+    "pack",
     "predict",
+    "pretrain",
     "train",
 ]
 
@@ -46,6 +54,8 @@ _MODULES = {
     "Model": "learn.model",
     "PatchFeed": "feeds.patches",
     "Preprocess": "preprocess",
+    "RecordFeed": "feeds.records",
+    "Records": "formats.records",
     "Sweeper": "sweep.sweeper",
     "convert": "learn.convert",
     "demo": "learn.demo",
@@ -55,7 +65,9 @@ _MODULES = {
     "load_torch7": "formats.torch7",
     "max_pool3d": "pooling.layers",
     "open_image": "formats.readers",
+    "pack": "formats.records.packing",
     "predict": "learn.predict",
+    "pretrain": "learn.pretrain",
     "train": "learn.train",
 }
 

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from patchsweep.cli.tables import count, say, show_table
 from patchsweep.formats.classes import Classes
+from patchsweep.formats.records import Records
 from patchsweep.geometry import Shape, show_shape
 from patchsweep.learn.progress import Observer, Status
 from patchsweep.learn.spacing import Spacing
@@ -58,6 +59,14 @@ class TrainingDisplay(Bar, Observer):
     def volumes(self, spacing: Spacing, patch: Shape) -> None:
         sizes = "x".join(f"{size:.3g}" for size in spacing.sizes)
         say(f"Voxels of {sizes} ({spacing.source}), so the network sees patches of {show_shape(patch)}")
+
+    def pretraining(self, training: Records, held_out: Records, code_size: int, step: int) -> None:
+        say(f"{training}; {len(held_out):,} more are held out. Each becomes a code of {count(code_size, 'number')}")
+        if step:
+            say(f"Going on from the checkpoint at step {step:,}")
+
+    def block(self, step: int, phase: str, rmse: float) -> None:
+        say(f"  step {step:,}{phase and f', {phase}'}: held-out RMSE {rmse:.4f}")
 
     def features(self, done: float) -> None:
         self.advance(done, "computing features")

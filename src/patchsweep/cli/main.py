@@ -27,6 +27,7 @@ from patchsweep.cli.options import (
     Recipe,
     Scales,
     Scribbles,
+    Spacing,
     Stack,
     Statistic,
 )
@@ -67,13 +68,13 @@ def train(
     levels: Levels = None,
     stack: Stack = False,
     axes: Axes = None,
-    spacing: Annotated[str | None, typer.Option(metavar="Z,Y,X", help="The voxels' size, such as 50,4,4.")] = None,
+    spacing: Spacing = None,
     by_slice: Annotated[bool, typer.Option("--by-slice", help="Learn a 2D model from a volume's slices.")] = False,
     steps: Annotated[int | None, typer.Option(help="Train for this many steps. Then --seed repeats a run.")] = None,
     seconds: Annotated[float | None, typer.Option(help="Train for this long.  [default: 60]")] = None,
     seed: int = 0,
     backbone: Annotated[str | None, typer.Option(metavar="none", help="'none' is the built-in network.")] = None,
-    net: Annotated[str | None, typer.Option(metavar="MODULE:FUNCTION|MODEL", help="Your own patch network.")] = None,
+    net: Annotated[str | None, typer.Option(metavar="MODULE:FUNCTION|MODEL", help="Your network, or a start.")] = None,
     patch: Annotated[str | None, typer.Option(metavar="SIZE", help="Its patch, such as 46 or 5x48x48.")] = None,
     freeze: Annotated[bool, typer.Option("--freeze", help="Keep --net, and fit an MLP to its features.")] = False,
     layer: Layer = None,
@@ -227,6 +228,73 @@ def convert(
         overwrite=overwrite,
     )
     tables.show_model(model)
+    tables.say(f"The model is in {out}")
+
+
+@app.command()
+def pack(
+    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="Class folders or, with --patch, images.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write.")],
+    size: Annotated[str | None, typer.Option(metavar="SIZE", help="Scale and cut each picture to this.")] = None,
+    patch: Annotated[str | None, typer.Option(metavar="SIZE", help="Cut random patches of this size.")] = None,
+    count: Annotated[int | None, typer.Option(help="How many patches.  [default: 10000]")] = None,
+    seed: int = 0,
+    split: Annotated[str, typer.Option(metavar="train|test|val", help="What to call the records.")] = "train",
+    stack: Stack = False,
+    axes: Axes = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write records from a folder of class folders, or from random patches of images."""
+    from patchsweep.cli import display
+
+    sizes = {"size": options.whole_numbers("size", size), "patch": options.whole_numbers("patch", patch)}
+    given: dict[str, Any] = {"count": count, "seed": seed, "split": split, "stack": stack, "axes": axes}
+    with display.Bar("Packing") as bar:
+        splits = ps.pack(source, out, **sizes, **given, overwrite=overwrite, progress=bar.advance)
+    for records in splits.values():
+        tables.say(f"{out} has {records}")
+
+
+@app.command()
+def pretrain(
+    source: Annotated[Path, typer.Argument(metavar="RECORDS|IMAGES", help="Records, or images to cut patches from.")],
+    out: ModelOut,
+    steps: Annotated[int | None, typer.Option(help="Train for this many steps.  [default: 3000]")] = None,
+    seconds: Annotated[float | None, typer.Option(help="Train for this long.")] = None,
+    block: Annotated[int, typer.Option(help="The steps between checkpoints and previews.")] = 250,
+    batch_size: int = 32,
+    seed: int = 0,
+    border: Annotated[int, typer.Option(help="Leave so many pixels on each side out of the loss.")] = 0,
+    layerwise: Annotated[bool, typer.Option("--layerwise", help="Train one stage at a time.")] = False,
+    net: Annotated[str | None, typer.Option(metavar="MODULE:FUNCTION", help="Your own (encoder, decoder).")] = None,
+    code: Annotated[int | None, typer.Option(help="The channels of the built-in network's code.")] = None,
+    flip: Annotated[bool, typer.Option(help="Mirror half of the records.")] = True,
+    patch: Annotated[str | None, typer.Option(metavar="SIZE", help="For images.  [default: 32]")] = None,
+    shape: Annotated[str | None, typer.Option(metavar="HxWxC", help="For a file of bare pixels.")] = None,
+    stack: Stack = False,
+    axes: Axes = None,
+    spacing: Spacing = None,
+    preview: Annotated[Path | None, typer.Option(help="A .png or .tga file for reconstructions.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train an autoencoder, whose encoder can start train. A killed run goes on when run again."""
+    from patchsweep.cli import display
+
+    budget: dict[str, Any] = {
+        "steps": steps,
+        "seconds": seconds,
+        "block": block,
+        "batch_size": batch_size,
+        "seed": seed,
+    }
+    method: dict[str, Any] = {"border": border, "layerwise": layerwise, "net": net, "code": code, "flip": flip}
+    sizes = {"patch": options.whole_numbers("patch", patch), "shape": options.whole_numbers("shape", shape)}
+    data: dict[str, Any] = sizes | {"stack": stack, "axes": axes, "spacing": options.spacing(spacing)}
+    with display.TrainingDisplay() as observer:
+        model = ps.pretrain(
+            source, out, **budget, **method, **data, preview=preview, overwrite=overwrite, observer=observer
+        )
+    tables.say(f"RMSE {model.training['rmse']:.4f} on {tables.count(model.training['held_out'], 'held-out record')}")
     tables.say(f"The model is in {out}")
 
 

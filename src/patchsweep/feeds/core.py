@@ -2,7 +2,7 @@
 
 import abc
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
@@ -14,6 +14,24 @@ from patchsweep.geometry import ceil_div
 
 Batch = TypeVar("Batch")
 _ITEMS_ORDERED_AT_ONCE = 4096  # spreads the cost of the NumPy calls over several batches
+
+
+def prefetched(work: Callable[[Any], Batch], jobs: Iterator[Any], threads: int, ahead: int) -> Iterator[Batch]:
+    """`map`, with so many results under way on other threads. Dropping the iterator ends them."""
+    if not threads:
+        yield from map(work, jobs)
+        return
+    pool = ThreadPoolExecutor(threads, "patchsweep-feed")
+    pending: deque[Future[Batch]] = deque()
+    try:
+        for job in jobs:
+            pending.append(pool.submit(work, job))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class Feed(abc.ABC, Generic[Batch]):
@@ -35,6 +53,7 @@ class Feed(abc.ABC, Generic[Batch]):
         if train and items < world_size:
             raise ArgumentError(f"{items} items can't give each of world_size={world_size} ranks a training share")
         self._share = range(rank, items - items % world_size if train else items, world_size)
+        self._batches_at_once = ceil_div(_ITEMS_ORDERED_AT_ONCE, self.batch_size)
         self._position = (0, 0)  # the epoch and the batch that a resumed feed would start at
         self._started = False  # by an iterator of this feed, so that the next one moves on
 
@@ -43,8 +62,8 @@ class Feed(abc.ABC, Generic[Batch]):
         """One row for each item that holds all that is random about it. It reads no pixels."""
 
     @abc.abstractmethod
-    def _assemble(self, picks: np.ndarray) -> Batch:
-        """A new batch from such rows. It may run on any thread."""
+    def _assemble(self, job: Any, /) -> Batch:
+        """A new batch, by default from such rows. It may run on any thread."""
 
     def __len__(self) -> int:
         return ceil_div(len(self._share), self.batch_size)
@@ -56,33 +75,24 @@ class Feed(abc.ABC, Generic[Batch]):
         self._position, self._started = (epoch, first), True
         return self._epoch(epoch, first)
 
-    def _picks(self, epoch: int, first: int) -> Iterator[np.ndarray]:
-        step = ceil_div(_ITEMS_ORDERED_AT_ONCE, self.batch_size) * self.batch_size
-        key = keys(1, self.seed, epoch)[0]
+    def _blocks(self, epoch: int, first: int) -> Iterator[np.ndarray]:
+        """The picks of several batches at a time."""
+        step, key = self._batches_at_once * self.batch_size, keys(1, self.seed, epoch)[0]
         for start in range(first * self.batch_size, len(self._share), step):
             part = self._share[start : start + step]
             items = np.arange(part.start, part.stop, part.step)
-            picks = self._pick(permute(items, self.items, key) if self.train else items, epoch)
-            yield from np.split(picks, range(self.batch_size, len(picks), self.batch_size))
+            yield self._pick(permute(items, self.items, key) if self.train else items, epoch)
 
-    def _prefetched(self, picks: Iterator[np.ndarray]) -> Iterator[Batch]:
-        pool = ThreadPoolExecutor(self.threads, "patchsweep-feed")
-        pending: deque[Future[Batch]] = deque()
-        try:
-            for rows in picks:
-                pending.append(pool.submit(self._assemble, rows))
-                if len(pending) > 2 * self.threads:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def _batches_of(self, picks: np.ndarray) -> Iterator[slice]:
+        return (slice(start, start + self.batch_size) for start in range(0, len(picks), self.batch_size))
+
+    def _jobs(self, blocks: Iterator[np.ndarray]) -> Iterator[Any]:
+        """What `_assemble` gets for each batch."""
+        return (picks[rows] for picks in blocks for rows in self._batches_of(picks))
 
     def _epoch(self, epoch: int, first: int) -> Iterator[Batch]:
-        picks = self._picks(epoch, first)
-        for done, batch in enumerate(
-            self._prefetched(picks) if self.threads else map(self._assemble, picks), first + 1
-        ):
+        batches = prefetched(self._assemble, self._jobs(self._blocks(epoch, first)), self.threads, 2 * self.threads)
+        for done, batch in enumerate(batches, first + 1):
             if self._position[0] == epoch:  # an older iterator does not move the feed back
                 self._position = (epoch, done)
             yield batch

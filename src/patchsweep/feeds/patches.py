@@ -8,7 +8,7 @@ import torch
 
 from patchsweep.errors import ArgumentError
 from patchsweep.feeds.core import Feed
-from patchsweep.feeds.order import keys, permute, random_bits
+from patchsweep.feeds.order import choices, keys, permute
 from patchsweep.feeds.windows import LabelledPixels, Pyramid, symmetries
 from patchsweep.formats.labelled import LabelledImages
 from patchsweep.geometry import per_axis
@@ -80,8 +80,7 @@ class PatchFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
 
     def _pick(self, items: np.ndarray, epoch: int) -> np.ndarray:
         labels, pixels = self._sampler.draw(items, (self.seed, epoch) if self.train else None)
-        symmetry = random_bits(items, keys(1, self.seed, epoch, 2)[0]) % len(self._axes)
-        return np.column_stack([labels, symmetry.astype(np.int64), pixels])
+        return np.column_stack([labels, choices(items, [len(self._axes)], self.seed, epoch, 2), pixels])
 
     def _assemble(self, picks: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         axes, signs = self._axes[picks[:, 1]], self._signs[picks[:, 1]]

@@ -52,10 +52,14 @@ def list_images(path: PathLike) -> list[Path]:
         raise FileError(f"{path}: no such file or folder")
     if not path.is_dir():
         return [path]
-    files = [f for f in path.iterdir() if f.suffix.lower() in IMAGE_SUFFIXES and f.name[0] != "." and not f.is_dir()]
+    return list(by_stem(images_in(path)).values())
+
+
+def images_in(folder: Path) -> list[Path]:
+    files = [f for f in folder.iterdir() if f.suffix.lower() in IMAGE_SUFFIXES and f.name[0] != "." and not f.is_dir()]
     if not files:
-        raise FileError(f"{path}: holds no PNG, JPEG or TIFF file")
-    return sorted(by_stem(files).values(), key=_natural_order)
+        raise FileError(f"{folder}: holds no PNG, JPEG or TIFF file")
+    return sorted(files, key=lambda file: (_natural_order(file), file.name))
 
 
 def by_stem(files: Sequence[Path]) -> dict[str, Path]:

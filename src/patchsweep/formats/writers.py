@@ -62,6 +62,8 @@ def write_picture(
     is_rgb = has_channels and pixels.dtype == np.uint8
     axes = spatial + "S" if is_rgb else spatial.replace("Y", "CY") if has_channels else spatial
     pixels = np.moveaxis(pixels, 0, -1 if is_rgb else -3) if has_channels else pixels
+    if path.suffix.lower() == ".tga":
+        return PIL.Image.fromarray(pixels).save(path, id_section=note.encode())
     if path.suffix.lower() == ".png":
         picture = PIL.Image.fromarray(pixels)
         if palette is not None:
@@ -95,6 +97,9 @@ def read_note(path: Path) -> str | None:
             with PngImagePlugin.PngImageFile(path) as png:
                 png.verify()
                 return png.info.get(_NOTE)
+        if path.suffix.lower() == ".tga":
+            with PIL.Image.open(path, formats=["TGA"]) as tga:
+                return tga.info["id_section"].decode()
         with tifffile.TiffFile(path) as tiff:
             last = tiff.pages[-1]
             is_whole = last.dataoffsets[-1] + last.databytecounts[-1] <= tiff.filehandle.size

@@ -75,6 +75,23 @@ def frozen(net: nn.Module) -> nn.Module:
     return copied.to("cpu", torch.float32).eval()
 
 
+def trainable(graph: Graph) -> tuple[Graph, nn.Module]:
+    """A graph of stored tensors as if it had been captured, and the module that holds copies of them to train."""
+    holders, nodes = nn.ModuleList(), []
+    for number, node in enumerate(graph.nodes):
+        holders.append(holder := nn.Module())
+        for role, tensor in node.tensors.items():
+            if role in ("weight", "bias"):
+                holder.register_parameter(role, nn.Parameter(tensor.clone()))
+            else:
+                holder.register_buffer(role, tensor.clone())
+        options = node.options | {"module": str(number)} if "module" in node.options else node.options
+        nodes.append(
+            replace(node, options=options, tensors={role: Member(f"{number}.{role}") for role in node.tensors})
+        )
+    return Graph(tuple(nodes), graph.patch), holders
+
+
 def follow_mode(graph: Graph, net: nn.Module) -> Graph:
     """Put batch norm and dropout in training mode where their modules are, for one forward pass."""
 

@@ -38,7 +38,7 @@ def _sizes(values: Any, rank: int, minimum: int = 1) -> Shape:
     return tuple(whole_number("a size", value, minimum) for value in values)
 
 
-def from_data(rows: list[dict[str, Any]], tensors: dict[str, Tensor]) -> Graph:
+def from_data(rows: list[dict[str, Any]], tensors: dict[str, Tensor], gives_a_map: bool = False) -> Graph:
     """Raises on anything that does not hold together, because the kernels trust a graph's sizes."""
     rank = len(rows[0]["size"])
     nodes = []
@@ -57,7 +57,7 @@ def from_data(rows: list[dict[str, Any]], tensors: dict[str, Tensor]) -> Graph:
         )
         nodes.append(node)
     graph = Graph(tuple(nodes), nodes[0].size)
-    check(graph)
+    check(graph, gives_a_map)
     return graph.ending_at(len(nodes) - 1)
 
 
@@ -93,7 +93,7 @@ def _is_well_formed(node: Node, sources: list[Node]) -> bool:
     )
 
 
-def check(graph: Graph) -> None:
+def check(graph: Graph, gives_a_map: bool = False) -> None:
     """Run one patch through a bound graph, and raise unless every node is what it claims to be."""
     values = sum(node.channels * math.prod(node.size) for node in graph.nodes)
     if len(graph.nodes) > MOST_NODES or values > MOST_VALUES:
@@ -102,7 +102,7 @@ def check(graph: Graph) -> None:
         len(graph.patch) > 3
         or graph.nodes[0].op != "input"
         or graph.nodes[0].inputs
-        or math.prod(graph.nodes[-1].size) > 1
+        or (math.prod(graph.nodes[-1].size) > 1 and not gives_a_map)
     ):
         raise ValueError("the graph does not go from one patch to one pixel")
     maps = [torch.zeros(1, graph.channels, *graph.patch, dtype=torch.float32)]

@@ -1,5 +1,7 @@
 """Load and store vectors of any length from tensors of any type. Floats widen to float32 and codes to int32."""
 
+import string
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +51,22 @@ def rounded_to(value: Vector, dtype: str) -> Vector:
 def filled(emit: Emitter, dtype: str, lanes: int, value: float) -> Vector:
     element = ir.DoubleType() if dtype == "float64" else _FLOAT
     return Vector(emit.builder, ir.Constant(ir.VectorType(element, lanes), [value] * lanes))
+
+
+def load_floats(address: Int, dtype: str, lanes: int) -> Vector:
+    """Exactly so many pixel values of one of NumPy's types, as float32."""
+    kind = ir.VectorType(ir.IntType(int(dtype.strip(string.ascii_letters))), lanes)
+    bits = Int(address.builder, address.builder.load(address.pointer_to(kind), align=1))
+    if "float" in dtype:
+        return _cast(_widened(bits, dtype), "fptrunc", _FLOAT, Vector)
+    return _cast(bits, "uitofp" if dtype.startswith("u") else "sitofp", _FLOAT, Vector)
+
+
+def interleaved(values: Sequence[Vector]) -> Vector:
+    """The first lane of each of 2 to 4 vectors, then the second of each, and so on."""
+    lanes, padded = values[0].ir.type.count, [*values, values[0], values[0]]
+    low, high = (padded[at].shuffle([*range(2 * lanes)], padded[at + 1]) for at in (0, 2))
+    return low.shuffle([number * lanes + lane for lane in range(lanes) for number in range(len(values))], high)
 
 
 def load_span(picks: list[int]) -> int:

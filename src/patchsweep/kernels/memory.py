@@ -11,6 +11,8 @@ from patchsweep.kernels.threads import share
 
 _PAGE = 4096 // 4  # in floats
 _LARGE = 1 << 22
+# As compiled code allocates, in half the usual time.
+_empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def aligned_zeros(count: int) -> np.ndarray:
@@ -38,6 +40,13 @@ class Recycler:
         """A dropped buffer of so many elements, if there is one. Other threads may be taking and dropping too."""
         fitting = (key for key, buffer in reversed(self._dropped.copy().items()) if buffer.size == size)
         return next((taken for key in fitting if (taken := self._dropped.pop(key, None)) is not None), None)
+
+    def borrow(self, size: int) -> np.ndarray:
+        """So many uninitialised bytes that start on a page, recycled or else on the huge pages that NumPy asks for."""
+        if (buffer := self.take(size)) is None:
+            buffer = np.empty(size + 4 * _PAGE, np.uint8)
+            buffer = buffer[-buffer.ctypes.data % (4 * _PAGE) :][:size]
+        return self.lend(buffer)
 
     def lend(self, buffer: np.ndarray) -> np.ndarray:
         """The same memory, which comes back when nothing refers to it any more."""
@@ -75,11 +84,10 @@ class Results(Recycler):
 _tensors = Recycler(most_buffers=8, most_bytes=1 << 29)
 
 
-def large_tensor(shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
-    """An uninitialised dense tensor, on recycled memory or else on the huge pages that NumPy asks for."""
+def dense_tensor(shape: Shape, strides: Shape, dtype: torch.dtype, large: int = _LARGE) -> torch.Tensor:
+    """An uninitialised dense tensor. One of `large` bytes or more lies on recycled memory."""
     size = math.prod(shape) * dtype.itemsize
-    if (buffer := _tensors.take(size)) is None:
-        buffer = np.empty(size + 4 * _PAGE, np.uint8)
-        buffer = buffer[-buffer.ctypes.data % (4 * _PAGE) :][:size]
-    storage = torch.from_numpy(_tensors.lend(buffer)).untyped_storage()
+    if size < large:
+        return _empty(shape, strides, dtype)
+    storage = torch.from_numpy(_tensors.borrow(size)).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)

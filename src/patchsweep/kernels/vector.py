@@ -152,7 +152,8 @@ class Vector(Value):
 
     def _intrinsic(self, name: str, *others: Any) -> "Vector":
         operands = [self.like(operand).ir for operand in (self, *others)]
-        return Vector(self.builder, call_llvm(self.builder, f"llvm.{name}.v{LANES}f32", _VECTOR, *operands))
+        kind = self.ir.type
+        return Vector(self.builder, call_llvm(self.builder, f"llvm.{name}.v{kind.count}f32", kind, *operands))
 
     def __neg__(self) -> "Vector":
         return Vector(self.builder, self.builder.fneg(self.ir))

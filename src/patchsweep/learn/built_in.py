@@ -1,6 +1,7 @@
 """The built-in patch network, whose shape follows the voxels' spacing."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +13,14 @@ _WIDTHS, _HIDDEN = (16, 32, 48, 64), 64
 _VERY_COARSE = 8  # times the finest spacing
 
 
+def layer_for(kind: str, sizes: Sequence[float]) -> Any:
+    """PyTorch's class of this kind, such as "Conv", for so many axes."""
+    return getattr(nn, f"{kind}{len(sizes)}d")
+
+
 def _block(inputs: int, outputs: int, kernel: Shape) -> list[nn.Module]:
-    convolution, norm = (getattr(nn, f"{name}{len(kernel)}d") for name in ("Conv", "BatchNorm"))
-    return [convolution(inputs, outputs, kernel, bias=False), norm(outputs), nn.ReLU(inplace=True)]
+    convolution = layer_for("Conv", kernel)(inputs, outputs, kernel, bias=False)
+    return [convolution, layer_for("BatchNorm", kernel)(outputs), nn.ReLU(inplace=True)]
 
 
 def _windows(spacing: Sequence[float]) -> tuple[list[tuple[Shape, Shape]], Shape]:
@@ -36,28 +42,37 @@ def _windows(spacing: Sequence[float]) -> tuple[list[tuple[Shape, Shape]], Shape
     return [(tuple(pool.tolist()), tuple(kernel.tolist())) for pool, kernel in windows], tuple(patch.tolist())
 
 
-class BuiltIn(nn.Module):
-    """Stages that each halve the resolution. The head reads the middle pixel of every stage.
+class Trunk(nn.Module):
+    """Stages that each halve the resolution. It gives the middle pixel of every stage.
 
-    >>> [BuiltIn(1, 2, spacing).patch for spacing in [(1, 1), (50, 4, 4), (5, 1, 1), (2, 1, 1), (1, 1, 1)]]
+    >>> [Trunk(1, spacing).patch for spacing in [(1, 1), (50, 4, 4), (5, 1, 1), (2, 1, 1), (1, 1, 1)]]
     [(54, 54), (3, 54, 54), (5, 26, 26), (12, 26, 26), (26, 26, 26)]
     """
 
-    def __init__(self, channels: int, classes: int, spacing: Sequence[float] = (1, 1)) -> None:
+    def __init__(self, channels: int, spacing: Sequence[float]) -> None:
         super().__init__()
-        windows, self.patch = _windows(spacing)
-        widths, self.stages = (channels, *_WIDTHS[: len(windows)]), nn.ModuleList()
-        for number, (pool, kernel) in enumerate(windows, 1):
-            layers = [getattr(nn, f"MaxPool{len(pool)}d")(pool)] * (number > 1)
+        self.windows, self.patch = _windows(spacing)
+        self.widths = widths = (channels, *_WIDTHS[: len(self.windows)])
+        self.stages = nn.ModuleList()
+        for number, (pool, kernel) in enumerate(self.windows, 1):
+            layers = [layer_for("MaxPool", pool)(pool)] * (number > 1)
             layers += _block(widths[number - 1], widths[number], kernel)
-            layers += _block(widths[-1], widths[-1], kernel) if number == len(windows) else []
+            layers += _block(widths[-1], widths[-1], kernel) if number == len(self.windows) else []
             self.stages.append(nn.Sequential(*layers))
-        point = (1,) * len(spacing)
-        self.head = nn.Sequential(*_block(sum(widths[1:]), _HIDDEN, point), nn.Flatten(), nn.Linear(_HIDDEN, classes))
 
     def forward(self, maps: Tensor) -> Tensor:
         middles = []
         for stage in self.stages:
             maps = stage(maps)
             middles.append(maps[Region.of((1,) * len(self.patch), [size // 2 for size in maps.shape[2:]]).index])
-        return self.head(torch.cat(middles, 1))
+        return torch.cat(middles, 1)
+
+
+class BuiltIn(Trunk):
+    def __init__(self, channels: int, classes: int, spacing: Sequence[float] = (1, 1)) -> None:
+        super().__init__(channels, spacing)
+        hidden = _block(sum(self.widths[1:]), _HIDDEN, (1,) * len(spacing))
+        self.head = nn.Sequential(*hidden, nn.Flatten(), nn.Linear(_HIDDEN, classes))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return self.head(super().forward(maps))

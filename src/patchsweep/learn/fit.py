@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from patchsweep.errors import Error
+from patchsweep.errors import ArgumentError, Error, whole_number
 from patchsweep.learn.metrics import Score
 from patchsweep.learn.model import Model
 from patchsweep.learn.progress import Status
@@ -39,6 +39,22 @@ class Result:
     score: Score | None
     steps: int
     interrupted: bool
+
+
+def check_budget(steps: Any, seconds: Any, seed: Any) -> None:
+    if steps is not None and seconds is not None:
+        raise ArgumentError("give steps or seconds, not both")
+    if steps is not None:
+        whole_number("steps", steps)
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise ArgumentError(f"seconds={seconds!r} must be above 0 and finite")
+    if whole_number("seed", seed, 0) >= 1 << 63:
+        raise ArgumentError(f"seed={seed} must be below 2^63")
+
+
+def learning_rate(step: int, done: float) -> float:
+    """It warms up, holds for a third of the run, and falls to 0."""
+    return _LEARNING_RATE * min(step / _WARM_UP_STEPS, 1, 1.5 * (1 - done))
 
 
 @contextlib.contextmanager
@@ -66,7 +82,7 @@ class _Trainer:
         self._parameters = [p for p in network.parameters() if p.requires_grad]
         self._optimiser = torch.optim.AdamW(self._parameters, weight_decay=_WEIGHT_DECAY, fused=True)
 
-    def step(self, batch: Any, learning_rate: float) -> float:
+    def step(self, batch: Any, rate: float) -> float:
         logits, targets = self._network(batch)
         # However the labels were drawn, weights restore each class's intended share.
         self._seen += targets.bincount(minlength=len(self._seen))
@@ -75,7 +91,7 @@ class _Trainer:
         loss.backward()
         if not nn.utils.clip_grad_norm_(self._parameters, 2.0).isfinite():
             raise Error("training diverged: the network's loss or gradients are not finite")
-        self._optimiser.param_groups[0]["lr"] = learning_rate
+        self._optimiser.param_groups[0]["lr"] = rate
         self._optimiser.step()
         return loss.item()
 
@@ -90,7 +106,7 @@ def fit(lesson: Lesson, steps: int | None, seconds: float, report: Callable[[Sta
     kept_model, kept_score = snapshot(), None
     with _first_interrupt() as interrupted:
         for step, batch in enumerate(lesson.batches, 1):
-            latest = trainer.step(batch, _LEARNING_RATE * min(step / _WARM_UP_STEPS, 1, 1.5 * (1 - done)))
+            latest = trainer.step(batch, learning_rate(step, done))
             loss = latest if step == 1 else 0.95 * loss + 0.05 * latest
             done = min(step / steps if steps else (time.perf_counter() - began) / seconds, 1)
             stopping = done == 1 or interrupted.is_set()

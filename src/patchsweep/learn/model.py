@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import torch
 
-from patchsweep.errors import ArgumentError, FileError
+from patchsweep.errors import ArgumentError, Error, FileError
 from patchsweep.formats import files
 from patchsweep.formats.classes import Classes
 from patchsweep.formats.images import Image, is_grey
@@ -17,18 +18,20 @@ from patchsweep.formats.readers import as_image
 from patchsweep.geometry import Region, Shape
 from patchsweep.graph.dense import why_unshareable
 from patchsweep.graph.edits import flattened_at, on_slices, up_to_layer
+from patchsweep.graph.operators import evaluate
 from patchsweep.graph.table import Graph
 from patchsweep.learn import model_file
 from patchsweep.preprocess import Preprocess, type_peak
 from patchsweep.sweep.plan import Plan
 from patchsweep.sweep.sweeper import Progress, Sweeper
 
+_RECONSTRUCTED_AT_ONCE = 64
 _BRIGHTEST_FLOAT = 4.0  # in an image that is taken to run from 0 to 1
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """What `train` and `convert` return. Its methods take a path, a (C, *S) array or a grey (*S) one.
+    """What `train`, `pretrain` and `convert` return. Its methods take a path, a (C, *S) array or a grey (*S) one.
 
     S is (y, x) or (z, y, x). A 2D model takes a (C, z, y, x) stack too, and answers for each slice alone.
 
@@ -42,6 +45,7 @@ class Model:
     head: Graph | None = field(default=None, repr=False)  # from the scales' features to a score for each class
     classes: Classes | None = None
     value_range: ValueRange | None = None  # of the training images, if they are known
+    autoencoder: Graph | None = field(default=None, repr=False)  # from a record to its reconstruction
     training: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -96,6 +100,21 @@ class Model:
             features = self._feature_sweepers[key].at(pixels, where)
             features[missing(pixels)[np.asarray(where)]] = np.nan
         return features
+
+    def reconstruct(self, images: Any) -> np.ndarray:
+        """What a pretrained model's autoencoder makes of (N, C, *S) records: float32, on the scale of their values."""
+        pixels, graph, statistics = np.asarray(images), self.autoencoder, self.preprocess
+        if not graph:
+            raise ArgumentError("the model holds no decoder: it is not from pretrain, or a model can't hold its layers")
+        if pixels.shape[1:] != (graph.channels, *graph.patch):
+            raise ArgumentError(
+                f"images have shape {pixels.shape}, but the records had {(graph.channels, *graph.patch)}"
+            )
+        batches = torch.from_numpy(statistics(pixels.swapaxes(0, 1)).swapaxes(0, 1)).split(_RECONSTRUCTED_AT_ONCE)
+        mean, std = (np.float32(rows[0]) * (statistics.peak or 1) for rows in (statistics.mean, statistics.std))
+        return (torch.cat([evaluate(graph, batch) for batch in batches]).numpy().swapaxes(1, -1) * std + mean).swapaxes(
+            1, -1
+        )
 
     def feature_graphs(self, layer: str | None = None) -> tuple[Graph, ...]:
         if layer is not None:
@@ -223,3 +242,14 @@ def _runs_to_white(pixels: np.ndarray) -> bool:
 
 def as_model(model: Model | files.PathLike) -> Model:
     return model if isinstance(model, Model) else Model.load(model)
+
+
+def earlier_run(path: Path, run: str) -> Model | None:
+    """The model at `path` if it is of this run, None if there is no file, and otherwise an error."""
+    try:
+        if (model := Model.load(path)).training.get("run") == run:
+            return model
+    except Error:
+        pass
+    files.refuse_to_replace(path, overwrite=False)
+    return None

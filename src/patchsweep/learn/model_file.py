@@ -18,7 +18,7 @@ from patchsweep.graph import storage
 from patchsweep.preprocess import Preprocess, scale_factors
 
 FORMAT_VERSION = 1
-PARTS = ("graphs", "head", "scales", "preprocess", "classes", "value_range")
+PARTS = ("graphs", "head", "scales", "preprocess", "classes", "value_range", "autoencoder")
 _KEY = "patchsweep"
 
 
@@ -32,7 +32,9 @@ def describe(parts: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "head": parts["head"] and storage.to_data(parts["head"], tensors, "head."),
         "scales": parts["scales"],
     }
-    return description | {name: parts[name] and asdict(parts[name]) for name in PARTS[3:]}, tensors
+    if parts["autoencoder"]:
+        description["autoencoder"] = storage.to_data(parts["autoencoder"], tensors, "autoencoder.")
+    return description | {name: parts[name] and asdict(parts[name]) for name in PARTS[3:6]}, tensors
 
 
 def checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> str:
@@ -93,4 +95,5 @@ def parts_of(description: dict[str, Any], tensors: dict[str, Tensor]) -> dict[st
     ):
         raise ValueError("its network, classes and preprocessing do not fit each other")
     value_range = values and ValueRange(np.dtype(values["dtype"]).name, float(values["peak"]))
-    return dict(zip(PARTS, (graphs, head, scales, preprocess, classes, value_range), strict=True))
+    autoencoder = storage.from_data(description["autoencoder"], tensors, True) if "autoencoder" in description else None
+    return dict(zip(PARTS, (graphs, head, scales, preprocess, classes, value_range, autoencoder), strict=True))

@@ -17,7 +17,7 @@ from patchsweep.geometry import Shape, per_axis, show_shape
 from patchsweep.graph import storage
 from patchsweep.graph.capture import capture, first_convolution
 from patchsweep.graph.dense import run_dense
-from patchsweep.graph.sources import frozen, snapshot
+from patchsweep.graph.sources import frozen, snapshot, trainable
 from patchsweep.graph.table import Graph
 from patchsweep.learn.batches import Group
 from patchsweep.learn.built_in import BuiltIn
@@ -30,7 +30,7 @@ def names_a_file(text: str) -> bool:
     return ":" not in text[2:] or Path(text).exists()
 
 
-def _import_function(spec: str) -> Callable[..., Any]:
+def import_function(spec: str) -> Callable[..., Any]:
     module, _, name = spec.rpartition(":")
     if not module or not name:
         raise ArgumentError(f"net={spec!r} must be module:function or path/to/file.py:function")
@@ -46,14 +46,14 @@ def _import_function(spec: str) -> Callable[..., Any]:
     return members[name]
 
 
-def _call_factory(factory: Callable[..., Any], channels: int, classes: int) -> Any:
-    """Fill the parameters whose names mention channels or classes; failing that, two that have no default."""
+def call_factory(factory: Callable[..., Any], channels: int, classes: int) -> Any:
+    """Fill the parameters whose names mention channels or classes; failing that, those that have no default."""
     parameters = inspect.signature(factory).parameters
     named = {name: classes if "class" in name or "out" in name else channels for name in parameters}
     named = {name: value for name, value in named.items() if "class" in name or "chan" in name}
     required = [n for n, p in parameters.items() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
     try:
-        return factory(**named) if set(required) <= set(named) else factory(channels, classes)
+        return factory(**named) if set(required) <= set(named) else factory(*(channels, classes)[: len(required)])
     except Exception as error:  # the user's own code may raise anything
         raise ArgumentError(
             f"net: {getattr(factory, '__name__', factory)} failed ({type(error).__name__}: {error})"
@@ -62,9 +62,9 @@ def _call_factory(factory: Callable[..., Any], channels: int, classes: int) -> A
 
 def resolve_network(net: Any, patch: Any, channels: int, outputs: int) -> tuple[nn.Module, Shape]:
     """A private copy of the network that a module, a function or "module:function" stands for, and its patch."""
-    net = _import_function(net) if isinstance(net, str) else net
+    net = import_function(net) if isinstance(net, str) else net
     if callable(net) and not isinstance(net, nn.Module):
-        net = _call_factory(net, channels, outputs)
+        net = call_factory(net, channels, outputs)
     if isinstance(net, tuple) and len(net) in (2, 3):
         net, patch = net[0], net[-1] if patch is None else patch
     if not isinstance(net, nn.Module):
@@ -120,13 +120,18 @@ class _Classifier(nn.Module):
 class PixelNetwork(nn.Module):
     """A patch network to train on windows. With several scales, it runs on each and a head joins them.
 
-    Without a `net` it is the built-in one for pixels of this `spacing`.
+    Without a `net` it is the built-in one for pixels of this `spacing`. A graph goes on from its weights, under a head.
     """
 
     def __init__(
         self, net: Any, patch: Any, channels: int, classes: int, scales: int, spacing: Sequence[float] = (1, 1)
     ) -> None:
         super().__init__()
+        if isinstance(net, Graph):
+            self._graph, self.net = trainable(net)
+            self.initial, hidden = net, (nn.Linear(net.features * scales, _HIDDEN), nn.BatchNorm1d(_HIDDEN), nn.ReLU())
+            self.head: Head | None = Head(net.features * scales, len(net.patch), *hidden, nn.Linear(_HIDDEN, classes))
+            return
         wanted = classes if scales == 1 else max(classes, _FEATURES)
         if net is None:
             net = BuiltIn(channels, wanted, spacing)

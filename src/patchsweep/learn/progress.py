@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from patchsweep.formats.classes import Classes
+from patchsweep.formats.records import Records
 from patchsweep.geometry import Shape
 from patchsweep.learn.metrics import Score
 from patchsweep.learn.spacing import Spacing
@@ -28,6 +29,12 @@ class Observer:
 
     def volumes(self, spacing: Spacing, patch: Shape) -> None:
         """Before the first step, if the built-in network was shaped for these voxels."""
+
+    def pretraining(self, training: Records, held_out: Records, code_size: int, step: int) -> None:
+        """In place of `start`, with the step that a checkpoint has reached, or 0."""
+
+    def block(self, step: int, phase: str, rmse: float) -> None:
+        """After each block of pretraining, with the error on held-out records."""
 
     def unshared(self, reason: str) -> None:
         """Before the work starts, if a layer makes the network run patch by patch."""

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from patchsweep.errors import ArgumentError
-from patchsweep.formats.labelled import LabelledImages
 from patchsweep.geometry import Region
 
 _SAMPLE = (16, 256, 256)
@@ -43,7 +42,7 @@ def _slice_thickness(volumes: Sequence[np.ndarray]) -> int:
         return next((distance for distance, change in enumerate(within, 1) if change >= across), _COARSEST)
 
 
-def find_spacing(given: Any, data: LabelledImages) -> Spacing:
+def find_spacing(given: Any, images: Sequence[np.ndarray], stated: tuple[float, ...] | None = None) -> Spacing:
     if given is not None:
         try:
             sizes = np.array(given, float)
@@ -51,11 +50,11 @@ def find_spacing(given: Any, data: LabelledImages) -> Spacing:
             sizes = np.empty(0)
         if sizes.shape != (3,) or not (np.isfinite(sizes) & (sizes > 0)).all():
             raise ArgumentError(f"spacing={given!r} must be three positive sizes, along z, y and x")
-        if data.rank != 3:
+        if images[0].ndim != 4:
             raise ArgumentError("spacing is for volumes, but these are 2D images; a folder of slices needs --stack")
         return Spacing(tuple(sizes.tolist()), "as given")
-    if data.rank == 2:
+    if images[0].ndim == 3:
         return Spacing((1, 1), "")
-    if data.spacing:
-        return Spacing(data.spacing, "from the files")
-    return Spacing((_slice_thickness(data.images), 1, 1), "estimated from the pixels")
+    if stated:
+        return Spacing(stated, "from the files")
+    return Spacing((_slice_thickness(images), 1, 1), "estimated from the pixels")

@@ -1,7 +1,6 @@
 """Learn a pixel classifier from scribbles or masks."""
 
 import hashlib
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from patchsweep.errors import ArgumentError, Error, FileError, whole_number
+from patchsweep.errors import ArgumentError, FileError
 from patchsweep.formats import files
 from patchsweep.formats.classes import Names
 from patchsweep.formats.images import Image
@@ -21,9 +20,9 @@ from patchsweep.graph.edits import up_to_layer
 from patchsweep.graph.operators import CHANNELS_LAST
 from patchsweep.learn import frozen
 from patchsweep.learn.batches import WindowBatches
-from patchsweep.learn.fit import Lesson, fit
+from patchsweep.learn.fit import Lesson, check_budget, fit
 from patchsweep.learn.holdout import Holdout, hold_out
-from patchsweep.learn.model import Model, as_model
+from patchsweep.learn.model import Model, as_model, earlier_run
 from patchsweep.learn.networks import PixelNetwork, capture_for_model, names_a_file, resolve_network
 from patchsweep.learn.progress import Observer
 from patchsweep.learn.spacing import Spacing, find_spacing
@@ -77,8 +76,9 @@ def train(
         by_slice: train the built-in 2D network on the volumes' labelled slices, as any 2D `net` is.
         steps: the budget, with which `seed` repeats a run. Or `seconds`, by default 60.
         net: a module, a function of (channels, classes) that makes one, or "module:function". It is copied.
+            Or a model or its file, such as one from `pretrain`, to go on from under a new head.
         patch: `net`'s patch size, unless the function returns (module, patch).
-        freeze: keep `net`, which may then be a model or its file, and fit a class-weighted MLP to its features, by
+        freeze: keep `net` as it is, and fit a class-weighted MLP to its features, by
             default for 2,000 steps. `layer` names the layer that gives them.
         scales: the network runs on the image box-averaged by each, and a head joins the results.
         colour, recipe: as in `Preprocess`.
@@ -94,7 +94,8 @@ def train(
     >>> train(image, scribbles=scribbles, steps=40).predict(image)[30, [10, 110]].tolist()
     [1, 2]
     """
-    _check_options(steps, seconds, seed, backbone, holdout)
+    check_budget(steps, seconds, seed)
+    _check_options(backbone, holdout)
     steps = frozen.DEFAULT_STEPS if freeze and steps is None and seconds is None else steps
     observer, seconds = observer or Observer(), seconds or DEFAULT_SECONDS
     if out is not None:
@@ -108,16 +109,19 @@ def train(
         hint = "; in scribbles 0 is unlabelled, so use --masks if it is a class" if masks is None else ""
         raise FileError(f"{source}: only one class has labelled pixels, but two or more are needed{hint}")
     data = data.for_patch((1, 1)) if by_slice else data
-    voxels = find_spacing(spacing, data)
+    voxels = find_spacing(spacing, data.images, data.spacing)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if earlier:
-            network, (trunk, data) = None, _trunk_of(earlier, layer, scales, data, _name_of(images, "the images"))
+            trunk, data = _trunk_of(earlier, layer, scales, data, _name_of(images, "the images"))
+            if len(trunk.graphs) > 1 and not freeze:
+                raise ArgumentError("the model in net has a network for each scale, so it needs --freeze")
+            network = None if freeze else PixelNetwork(trunk.graphs[0], None, 0, len(data.classes), len(trunk.scales))
         else:
             network, trunk, data = _new_trunk(data, net, freeze, layer, scales, voxels, **given)
         options = (steps or seconds, steps is None, seed, augment, holdout, freeze, *[voxels.sizes] * (data.rank == 3))
         run = _fingerprint(data, trunk, options)
-        if out is not None and not overwrite and (finished := _earlier_run(Path(out), run)):
+        if out is not None and not overwrite and (finished := earlier_run(Path(out), run)):
             observer.skip()
             return finished
         held = hold_out(data, holdout, seed)
@@ -142,15 +146,7 @@ def train(
     return model
 
 
-def _check_options(steps: Any, seconds: Any, seed: Any, backbone: Any, holdout: Any) -> None:
-    if steps is not None and seconds is not None:
-        raise ArgumentError("give steps or seconds, not both")
-    if steps is not None:
-        whole_number("steps", steps)
-    if seconds is not None and not 0 < seconds < math.inf:
-        raise ArgumentError(f"seconds={seconds!r} must be above 0 and finite")
-    if whole_number("seed", seed, 0) >= 1 << 63:
-        raise ArgumentError(f"seed={seed} must be below 2^63")
+def _check_options(backbone: Any, holdout: Any) -> None:
     if backbone not in (None, "none"):
         raise ArgumentError(f"backbone={backbone!r} is not available; 'none' trains the built-in network")
     if not 0 <= holdout <= 0.5:
@@ -169,14 +165,12 @@ def _without_missing_pixels(data: LabelledImages) -> LabelledImages:
 
 def _earlier_model(net: Any, freeze: bool, layer: str | None, given: dict[str, Any]) -> Model | None:
     """The model that `net` names, if it names one."""
-    if layer is not None and not freeze:
-        raise ArgumentError("layer picks the features of a frozen network, so it needs --freeze")
     if freeze and net is None:
         raise ArgumentError("freeze needs a trained network: give --net MODEL")
     if not isinstance(net, Model | os.PathLike) and not (isinstance(net, str) and names_a_file(net)):
+        if layer is not None and not freeze:
+            raise ArgumentError("layer picks the features of a model or of a frozen network, so it needs --freeze")
         return None
-    if not freeze:
-        raise ArgumentError("net is a model, whose features are used as they are; add --freeze")
     if extra := [name for name, value in given.items() if value is not None]:
         raise ArgumentError(f"{extra[0]} can't be changed: the model in net brings its own")
     return as_model(net)
@@ -236,14 +230,3 @@ def _fingerprint(data: LabelledImages, initial: Model, options: Any) -> str:
     for array in arrays:
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
-
-
-def _earlier_run(path: Path, run: str) -> Model | None:
-    """The model at `path` if it is of this run, None if there is no file, and otherwise an error."""
-    try:
-        if (model := Model.load(path)).training.get("run") == run:
-            return model
-    except Error:
-        pass
-    files.refuse_to_replace(path, overwrite=False)
-    return None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from patchsweep.geometry import Shape
 from patchsweep.kernels import max_pool, winners
-from patchsweep.kernels.memory import large_tensor
+from patchsweep.kernels.memory import dense_tensor
 from patchsweep.kernels.pool_tables import MOST_CELLS, MOST_IN_A_LINE, Axis, Tables, make_tables
 from patchsweep.kernels.threads import parallel_for
 from patchsweep.kernels.vector import CONVERTS_FLOAT16
@@ -19,10 +19,7 @@ from patchsweep.pooling.windows import Pooling, checked_pooling
 
 DTYPES = frozenset([torch.float32, torch.float64, torch.bfloat16, *[torch.float16] * CONVERTS_FLOAT16])
 _CYCLES_A_THREAD = 8000  # fewer are not worth a thread
-_LARGE_BYTES = 1 << 22
 _POINT = Axis(1, 1, 0, 1, 1, 1)
-# As compiled code allocates, in half the usual time.
-_empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _addresses = struct.Struct("4q").pack
 
 
@@ -39,11 +36,7 @@ class _Layout:
 
     def __init__(self, shape: Shape, strides: Shape) -> None:
         self.shape, self.strides, self.size = shape, strides, math.prod(shape)
-
-    def new(self, dtype: torch.dtype) -> Tensor:
-        if self.size * dtype.itemsize < _LARGE_BYTES:
-            return _empty(self.shape, self.strides, dtype)
-        return large_tensor(self.shape, self.strides, dtype)
+        self.new = functools.partial(dense_tensor, shape, strides)
 
     def conform(self, tensor: Tensor) -> Tensor:
         if tensor.stride() == self.strides or _same_layout(self.shape, tensor.stride(), self.strides):

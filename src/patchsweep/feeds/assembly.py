@@ -1,0 +1,59 @@
+"""Run the record kernel for one layout of records and one set of options."""
+
+import math
+import struct
+from typing import Any
+
+import numpy as np
+import torch
+
+from patchsweep.geometry import Shape, power_of_two
+from patchsweep.kernels.memory import dense_tensor
+from patchsweep.kernels.records import Form, Header, assemble
+from patchsweep.kernels.threads import parallel_for
+from patchsweep.kernels.vector import LANES
+from patchsweep.preprocess import COLOURS
+
+_MOST_TOGETHER = 4  # channels that one vector may interleave
+_RECYCLED_FROM = 1 << 20  # bytes; the C library lets dropped batches pile up
+_VALUES_A_THREAD = 1 << 15
+
+
+class Assembler:
+    """From records that lie as `like` does, (N, C, *S), to float32 batches of (value / peak - mean) / std."""
+
+    def __init__(
+        self, like: np.ndarray, peak: float, pad: int, border: str, grey: bool, cutout: int, mean: Any, std: Any,
+        channels_last: bool,
+    ) -> None:  # fmt: skip
+        channels, *size = like.shape[1:]
+        outputs, pixels = 1 if grey else channels, math.prod(size)
+        self.shape: Shape = (outputs, *size)
+        out_channel, out_x = (1, outputs) if channels_last else (pixels, 1)
+        self._strides = (outputs * pixels, out_channel, *(out_x * math.prod(size[a + 1 :]) for a in range(len(size))))
+        together = channels if channels <= _MOST_TOGETHER else 1
+        reads_mixed, writes_mixed = like.strides[-1] > like.itemsize and size[-1] > 1, out_x > 1
+        lanes = min(LANES, power_of_two(size[-1] - pad + 1) // 2)
+        lanes = 1 if together < channels and (reads_mixed or writes_mixed) else lanes
+        weights = tuple(COLOURS["grey"][1][0].tolist()) if grey and channels == 3 else ()
+        form = Form(like.dtype.name, peak, together, lanes, reads_mixed, writes_mixed, weights, border == "reflect")
+        self._routine = assemble(form=form)
+        self._factors = np.empty((outputs, 2), np.float32)
+        self._factors[:, 0], self._factors[:, 1] = mean, np.reciprocal(std)
+        (depth, height, width), (z_step, y_step, x_step) = (1, *size)[-3:], (0, *like.strides[2:])[-3:]
+        header = Header(
+            channels // together, depth, height, width, like.strides[1], like.strides[1], z_step, y_step, x_step,
+            width * together * like.itemsize,
+            outputs * pixels, out_channel, out_channel, out_x, cutout if len(size) == 3 else 1, cutout,
+            self._factors.ctypes.data,
+        )  # fmt: skip
+        self._header = np.array(header, np.int64)
+        self._address = self._header.ctypes.data
+
+    def __call__(self, picks: np.ndarray, uses_threads: bool) -> torch.Tensor:
+        """`picks` is contiguous, with a `Pick` in each row."""
+        batch = dense_tensor((len(picks), *self.shape), self._strides, torch.float32, _RECYCLED_FROM)
+        least = _VALUES_A_THREAD // self._strides[0] + 1 if uses_threads else len(picks)
+        arguments = struct.pack("3q", self._address, picks.ctypes.data, batch.data_ptr())
+        parallel_for(0, len(picks), least, self._routine, arguments)
+        return batch

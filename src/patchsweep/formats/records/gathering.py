@@ -1,0 +1,86 @@
+"""Gather pixels for records from many images: make them match, and cut random patches from them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from patchsweep.errors import FileError
+from patchsweep.formats.images import is_grey
+from patchsweep.formats.labelled import missing, with_channels
+from patchsweep.formats.readers import as_image
+from patchsweep.geometry import Shape, per_axis, show_shape
+
+_VALUES_AT_ONCE, _DRAWS = 1 << 24, 50
+T = TypeVar("T")
+
+
+class Conformer:
+    """Makes each (C, ...) image match the first, or says how it differs."""
+
+    def __init__(self, channels: int = 0) -> None:
+        self._channels, self._name, self._first = channels, "", np.empty(0)
+
+    def __call__(self, pixels: np.ndarray, name: str, same_size: bool) -> np.ndarray:
+        if not self._name:
+            self._name, self._first, self._channels = name, pixels, self._channels or len(pixels)
+        if (len(pixels), self._channels) == (3, 1) and not is_grey(pixels):
+            raise _NeedsColour
+        if pixels.dtype != self._first.dtype:
+            raise FileError(f"{name}: has {pixels.dtype} values, but {self._name} has {self._first.dtype}")
+        if same_size and pixels.shape[1:] != self._first.shape[1:]:
+            has, other = (show_shape(each.shape[1:]) for each in (pixels, self._first))
+            raise FileError(f"{name}: has {has} pixels, but {self._name} has {other}; scale them with --size")
+        pixels = pixels.repeat(3, 0) if (len(pixels), self._channels) == (1, 3) else pixels
+        return with_channels(pixels, self._channels, name, self._name)
+
+
+class _NeedsColour(Exception):
+    """The first picture was grey, and a later one is not."""
+
+
+def conformed(work: Callable[[Conformer], T]) -> T:
+    """Do the work, and start again in colour if grey pictures turn out to be mixed with RGB ones."""
+    try:
+        return work(Conformer())
+    except _NeedsColour:
+        return work(Conformer(channels=3))
+
+
+def _random_patches(pixels: np.ndarray, patch: Shape, count: int, rng: np.random.Generator, name: str) -> Iterator[Any]:
+    """So many (N, C, *patch) from inside an image, a few at a time, and none with a missing pixel.
+
+    A 2D patch comes from one slice of a volume.
+    """
+    window = (1,) * (pixels.ndim - 1 - len(patch)) + patch
+    if len(window) != pixels.ndim - 1 or any(np.less(pixels.shape[1:], window)):
+        raise FileError(
+            f"{name}: has {show_shape(pixels.shape[1:])} pixels, too few for a patch of {show_shape(patch)}"
+        )
+    windows = np.lib.stride_tricks.sliding_window_view(pixels, (len(pixels), *window))[0]
+    step, misses = _VALUES_AT_ONCE // windows[(0,) * len(window)].size + 1, 0
+    while count:
+        corners = rng.integers(windows.shape[: len(window)], size=(min(max(count, 16), step), len(window)))
+        drawn = windows[*corners.T].reshape(len(corners), len(pixels), *patch)
+        whole = drawn[~missing(drawn.reshape(len(drawn), -1).T)][:count]
+        count, misses = count - len(whole), 0 if len(whole) else misses + 1
+        if misses > _DRAWS:
+            raise FileError(f"{name}: has hardly any patch of {show_shape(patch)} without NaN or nodata")
+        if len(whole):
+            yield whole
+
+
+def patches_of(
+    sources: Sequence[Any], patch: Any, count: int, rng: np.random.Generator, conform: Conformer, axes: str | None,
+    advance: Callable[[int], None] = lambda _: None,
+) -> Iterator[np.ndarray]:  # fmt: skip
+    """An equal share from each image, of which one at a time is open."""
+    shares = np.diff(np.linspace(0, count, len(sources) + 1).round().astype(int))
+    for number, (source, share) in enumerate(zip(sources, shares.tolist(), strict=True)):
+        if share:
+            image = as_image(source, f"image {number}", axes=axes)
+            patch = per_axis("patch", patch, np.size(patch) if np.ndim(patch) else image.rank)
+            for patches in _random_patches(image.measurements(), patch, share, rng, image.name):
+                patches = patches if image.nodata is None else patches.astype(image.dtype)  # nodata made them floats
+                yield conform(patches.swapaxes(0, 1), image.name, same_size=False).swapaxes(0, 1)
+        advance(1)

@@ -1,0 +1,152 @@
+"""Write records from folders of pictures, one for each class, or from random patches of big images or volumes."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from patchsweep.errors import ArgumentError, FileError, whole_number
+from patchsweep.formats import files
+from patchsweep.formats.readers import open_image
+from patchsweep.formats.records import Records
+from patchsweep.formats.records.finding import DESCRIPTION, FORMAT_VERSION, SPLITS, read_description
+from patchsweep.formats.records.gathering import Conformer, conformed, patches_of
+from patchsweep.formats.records.parsers import Blob
+from patchsweep.formats.records.writing import write_array
+from patchsweep.geometry import Shape, per_axis
+
+DEFAULT_PATCHES = 10_000
+_PICTURES_AT_ONCE = 256
+_THREADS_FROM = 20_000  # bytes of a file; smaller ones take longer in Python than in the decoder
+Labelled = list[tuple[Path, int]]
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__MACOSX")))
+
+
+def _class_folders(source: Path, split: str) -> tuple[dict[str, Labelled], list[str]]:
+    """Each split's pictures with their labels, and the classes of all splits in alphabetical order."""
+    if not source.is_dir() or not (folders := _subfolders(source)):
+        raise FileError(f"{source}: is not a folder of class folders; to cut patches from images, give --patch")
+    has_splits = all(folder.name.lower() in SPLITS and _subfolders(folder) for folder in folders)
+    splits = {f.name.lower(): _subfolders(f) for f in folders} if has_splits else {split: folders}
+    classes = sorted({folder.name for own in splits.values() for folder in own})
+    numbers = {name: number for number, name in enumerate(classes)}
+    return {
+        name: [(path, numbers[folder.name]) for folder in own for path in files.images_in(folder)]
+        for name, own in splits.items()
+    }, classes
+
+
+def _fitted(pixels: np.ndarray, size: Shape) -> np.ndarray:
+    """Scaled to cover `size` without distortion, and cut to it about the middle."""
+    (height, width), scale = pixels.shape[1:], min(np.divide(pixels.shape[1:], size))
+    top, left = (max(has - wanted * scale, 0) / 2 for has, wanted in zip(pixels.shape[1:], size, strict=True))
+    planes = (PIL.Image.fromarray(plane if plane.dtype == np.uint8 else plane.astype(np.float32)) for plane in pixels)
+    box = left, top, width - left, height - top
+    scaled = np.array([plane.resize((size[1], size[0]), PIL.Image.Resampling.BILINEAR, box) for plane in planes])
+    return (scaled.round() if scaled.dtype.kind == "f" != pixels.dtype.kind else scaled).astype(pixels.dtype)
+
+
+def _pictures(
+    labelled: Labelled, size: Shape | None, conform: Conformer, advance: Callable[[int], None]
+) -> Iterator[np.ndarray]:
+    def read(path: Path) -> np.ndarray:
+        if (image := open_image(path).as_plane()).rank == 3 and size:
+            raise FileError(f"{path}: is a stack, which --size can't scale")
+        return _fitted(image.measurements(), size) if size and size != image.shape[1:] else image.measurements()
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        for start in range(0, len(labelled), _PICTURES_AT_ONCE):
+            paths = [path for path, _ in labelled[start : start + _PICTURES_AT_ONCE]]
+            each = threads.map if paths[0].stat().st_size > _THREADS_FROM else map
+            for path, pixels in zip(paths, each(read, paths), strict=True):
+                yield conform(pixels, str(path), same_size=True)[None]
+            advance(len(paths))
+
+
+def _is_there(out: Path, run: str, overwrite: bool) -> bool:
+    """Of all folders, only an empty one or one of packed records is ever replaced."""
+    if not out.is_dir():
+        files.refuse_to_replace(out, overwrite)
+        return False
+    held, own = {path.name for path in out.iterdir()}, {f"{s}-{k}.npy" for s in SPLITS for k in ("images", "labels")}
+    if held and not {DESCRIPTION} <= held <= {DESCRIPTION, ".DS_Store", *own}:
+        raise FileError(f"{out}: is a folder that holds something other than records; choose another place")
+    with contextlib.suppress(FileError, KeyError):
+        description = read_description(Blob(out / DESCRIPTION))
+        if not overwrite and description["run"] == run and all(Records.open(out, s) for s in description["splits"]):
+            return True
+    if held and not overwrite:
+        raise FileError(f"{out}: different records are already there; replace them with --overwrite")
+    return False
+
+
+def pack(
+    source: files.PathLike,
+    out: files.PathLike,
+    *,
+    size: Any = None,
+    patch: Any = None,
+    count: int | None = None,
+    seed: int = 0,
+    split: str = "train",
+    stack: bool = False,
+    axes: str | None = None,
+    overwrite: bool = False,
+    progress: Callable[[float], None] | None = None,
+) -> dict[str, Records]:
+    """Write the folder `out`, which `Records.open` reads, and return each split's records.
+
+    Args:
+        source: a folder of class folders, or of `train`, `test` and `val` folders of those. With `patch`, images.
+        size: scale each picture to cover this, and cut it about its middle. By default all must have one size.
+        patch: cut `count` random, unlabelled patches of this size, by default 10,000, an equal share from each image.
+        split: what to call the records, unless `source` has a folder for each split.
+        stack, axes: for volumes, as in `train`.
+    """
+    source, out = Path(source), Path(out)
+    if split not in SPLITS:
+        raise ArgumentError(f"split={split!r} must be one of {', '.join(SPLITS)}")
+    if (size is not None and patch is not None) or (count is not None and patch is None):
+        raise ArgumentError("size is for class folders, and count goes with patch")
+    size, total = size and per_axis("size", size, 2), whole_number("count", DEFAULT_PATCHES if count is None else count)
+    if patch is None:
+        splits, classes = _class_folders(source, split)
+    else:
+        sources = [source] if stack else files.list_images(source)
+        splits, classes = {split: [(path, -1) for path in sources]}, None
+    listed = [(name, label, files.digest(path)) for name, own in splits.items() for path, label in own]
+    options = classes, size, np.ravel(patch).tolist(), total, whole_number("seed", seed, 0), axes
+    run, done = hashlib.sha256(ascii((listed, options)).encode()).hexdigest(), 0
+
+    def advance(files_done: int) -> None:
+        nonlocal done
+        if progress:
+            progress(min((done := done + files_done) / len(listed), 1))
+
+    def write(folder: Path, conform: Conformer) -> None:
+        for name, own in splits.items():
+            if patch is None:
+                np.save(folder / f"{name}-labels.npy", np.array([label for _, label in own], np.int64))
+                parts = _pictures(own, size, conform, advance)
+            else:
+                parts = patches_of(sources, patch, total, np.random.default_rng(seed), conform, axes, advance)
+            write_array(folder / f"{name}-images.npy", parts)
+
+    if not _is_there(out, run, overwrite):
+        with files.writing(out) as (folder,):
+            folder.mkdir()
+            conformed(functools.partial(write, folder))
+            description = {"format_version": FORMAT_VERSION, "classes": classes, "splits": [*splits], "run": run}
+            (folder / DESCRIPTION).write_text(json.dumps(description, indent=1))
+    return {name: Records.open(out, name) for name in splits}

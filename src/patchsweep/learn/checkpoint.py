@@ -1,0 +1,34 @@
+"""Everything that a run needs to go on exactly, in one safetensors file."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from patchsweep.errors import FileError
+from patchsweep.formats import files
+from patchsweep.learn.model_file import checksum
+
+FORMAT_VERSION = 1
+_KEY = "patchsweep-checkpoint"
+
+
+def write(path: Path, progress: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    copies = {name: tensor.detach().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    description = {"format_version": FORMAT_VERSION, "progress": progress, "checksum": checksum(progress, copies)}
+    with files.writing(path) as (partial,):
+        partial.write_bytes(safetensors.torch.save(copies, {_KEY: json.dumps(description)}))
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    with files.reading(path, "a checkpoint"), safetensors.safe_open(path, "pt") as file:
+        description = json.loads(file.metadata()[_KEY])
+        if (version := description["format_version"]) != FORMAT_VERSION:
+            raise FileError(f"{path}: has format version {version!r}, which needs a newer patchsweep")
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if description["checksum"] != checksum(description["progress"], tensors):
+            raise ValueError("its checksum does not match")
+        return description["progress"], tensors

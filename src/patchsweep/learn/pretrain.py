@@ -1,0 +1,241 @@
+"""Pretrain an autoencoder on records or unlabelled images, in blocks of steps that a killed run resumes from."""
+
+import contextlib
+import hashlib
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from patchsweep.errors import ArgumentError, Error, FileError, LayerError, whole_number
+from patchsweep.feeds.records import RecordFeed
+from patchsweep.formats import files, writers
+from patchsweep.formats.labelled import ValueRange
+from patchsweep.formats.records import Records, prepared
+from patchsweep.geometry import Region, show_shape
+from patchsweep.graph import storage
+from patchsweep.graph.capture import capture_image
+from patchsweep.graph.operators import CHANNELS_LAST
+from patchsweep.graph.sources import snapshot
+from patchsweep.learn import checkpoint, model_file
+from patchsweep.learn.autoencoders import Autoencoder, Own, Standard
+from patchsweep.learn.fit import check_budget, learning_rate
+from patchsweep.learn.model import Model, earlier_run
+from patchsweep.learn.networks import capture_for_model
+from patchsweep.learn.optimisers import Optimiser
+from patchsweep.learn.progress import Observer, Status
+from patchsweep.learn.reconstruction import Phase, known, measure, phases_of
+from patchsweep.learn.unlabelled import split_records
+from patchsweep.preprocess import Preprocess, type_peak
+
+DEFAULT_STEPS = 3000
+_NOTE = "reconstruction"
+_BATCHES_MEASURED = 16  # after each block; the last measure takes all
+
+
+def pretrain(
+    records: Any,
+    out: files.PathLike | None = None,
+    *,
+    held_out: Records | None = None,
+    net: Any = None,
+    code: int | None = None,
+    border: int = 0,
+    layerwise: bool = False,
+    steps: int | None = None,
+    seconds: float | None = None,
+    block: int = 250,
+    batch_size: int = 32,
+    seed: int = 0,
+    flip: bool = True,
+    patch: Any = None,
+    stack: bool = False,
+    axes: str | None = None,
+    shape: Any = None,
+    spacing: Any = None,
+    preview: files.PathLike | None = None,
+    overwrite: bool = False,
+    observer: Observer | None = None,
+) -> Model:
+    """Train an autoencoder, and return a model of its encoder, from which `train(net=model)` can start.
+
+    `model.training["rmse"]` is the error over the interior of the held-out records, with integers scaled to 0..1.
+
+    Args:
+        records: `Records`, their path or their array; or images, as a path or a list, to cut into `patch`es.
+        out: the model file. After each `block` of steps `<out>.checkpoint` is saved, and the same call resumes from it.
+        held_out: by default the val or test split of the same files, or else a tenth of the records or images.
+        net: (encoder, decoder), a module that has those, a function of the channels, or "module:function".
+        code: the channels of the built-in network's code. By default it has a twelfth of a record's values.
+        border: leave so many pixels on each side out of the loss.
+        layerwise: train one stage at a time to reconstruct the frozen stage before it.
+        steps: the budget, by default 3,000. Or `seconds`, with which a run does not repeat exactly.
+        stack, axes, spacing: as in `train`. `shape` is as in `Records.open`.
+        preview: a .png or .tga file for inputs beside reconstructions. By default in `previews/` beside `out`.
+
+    >>> images = torch.rand(20, 1, 1, 1).expand(20, 1, 8, 8).numpy()
+    >>> pretrain(Records.from_arrays(images), steps=60, batch_size=9).training["rmse"] < 0.1
+    True
+    """
+    check_budget(steps, seconds, seed)
+    steps, observer = steps or (None if seconds else DEFAULT_STEPS), observer or Observer()
+    border, block = whole_number("border", border, 0), whole_number("block", block)
+    if code is not None and (net is not None or whole_number("code", code) > 4096):
+        raise ArgumentError("code sets the built-in network's channels, up to 4,096")
+    out, preview = _checked_outputs(out, preview, overwrite)
+    training, held, spacing = split_records(records, held_out, patch, stack, axes, shape, spacing, seed)
+    channels, *size = training.shape
+    if 2 * border >= min(size):
+        raise ArgumentError(f"border={border} leaves nothing of records of {show_shape(size)}")
+    found = prepared.measure(training.chunks(), None, type_peak(training.dtype))
+    options: dict[str, Any] = {"mean": found.mean, "std": found.std, "channels_last": True}
+    feed = RecordFeed(training, batch_size, seed, flip=flip, **options)
+    held_feed = RecordFeed(held, 2 * batch_size, train=False, **options)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        autoencoder = Standard(channels, spacing, code) if net is None else Own(net, channels)
+        autoencoder.to(memory_format=CHANNELS_LAST[len(size)])  # type: ignore[call-overload]
+        phases = phases_of(
+            autoencoder, layerwise, Region.of([side - 2 * border for side in size], [border] * len(size))
+        )
+        code_size = _try_out(phases, next(iter(RecordFeed(training, 2, train=False, **options)))[0])
+        initial = _model_of(autoencoder, training, found)  # refuses now what a model file can't hold
+        settings = border, layerwise, steps, seconds, batch_size, seed, flip, initial.checksum, code_size
+        weights = model_file.checksum(
+            {}, {name: value.contiguous() for name, value in autoencoder.state_dict().items()}
+        )
+        pixels = [prepared.digest(each.chunks()) for each in (training, held)]
+        name = hashlib.sha256(repr((settings, weights, pixels)).encode()).hexdigest()
+        if out and not overwrite and (finished := earlier_run(out, name)):
+            observer.skip()
+            return finished
+        run = _Run(name, phases, feed, out and out.with_name(f"{out.name}.checkpoint"), overwrite)
+        observer.pretraining(training, held, code_size, run.step)
+        for status in run.go(steps, seconds):
+            if status.step % block == 0 or status.done == 1:
+                rmse, picture = measure(run.phase, held_feed, None if status.done == 1 else _BATCHES_MEASURED)
+                if preview:
+                    with files.writing(preview) as (partial,):
+                        writers.write_picture(partial, picture, _NOTE)
+                if status.done < 1:
+                    run.save()
+                observer.block(status.step, str(run.phase), rmse)
+            observer.update(status)
+        model = _with_reconstruction(_model_of(autoencoder, training, found), autoencoder, training)
+    record = {"steps": run.step, "rmse": rmse, "border": border, "code_size": code_size, "held_out": len(held)}
+    model = replace(model, training=record | {"run": name} | ({"spacing": [*spacing]} if len(size) == 3 else {}))
+    if out and run.path:
+        model.save(out, overwrite)
+        run.path.unlink(missing_ok=True)
+    return model
+
+
+def _checked_outputs(out: Any, preview: Any, overwrite: bool) -> tuple[Path | None, Path | None]:
+    if out is not None:
+        files.refuse_to_replace(out := Path(out), overwrite=True)
+        preview = preview or out.parent / "previews" / f"{out.stem}.reconstruction.png"
+    if preview is not None:
+        if (preview := Path(preview)).suffix.lower() not in (".png", ".tga") or preview == out:
+            raise FileError(f"{preview}: a preview needs a name of its own that ends in .png or .tga")
+        files.refuse_to_replace(preview, overwrite or writers.read_note(preview) == _NOTE)
+    return out, preview
+
+
+@torch.no_grad()
+def _try_out(phases: list[tuple[float, Phase]], images: Tensor) -> int:
+    """Run every phase once, so that none fails after minutes of work, and return the size of one record's code."""
+    net = phases[0][1].net.eval()
+    try:
+        for _, phase in phases:
+            phase.loss(known(images))
+            phase.interiors(images)
+        return net.code(images)[0].numel()
+    except Error:
+        raise
+    except Exception as error:  # the user's own code may raise anything
+        raise LayerError(f"net does not run on records of {show_shape(images.shape[1:])}: {error}") from None
+
+
+def _model_of(autoencoder: Autoencoder, records: Records, found: Preprocess) -> Model:
+    encoder, patch = autoencoder.patch_network(records.shape[1:])
+    is_rgb = records.shape[0] == 3 and records.dtype.kind == "u"  # then the model takes grey images too
+    preprocess = replace(found, colour="rgb" if is_rgb else None, fill=True)
+    graph, values = capture_for_model(encoder, records.shape[0], patch)[1], ValueRange.of(records[:1000][0])
+    return Model((graph,), preprocess, ((1,) * len(patch),), value_range=values)
+
+
+def _with_reconstruction(model: Model, autoencoder: Autoencoder, records: Records) -> Model:
+    with contextlib.suppress(Error, ValueError):  # the encoder is of use whatever the decoder holds
+        graph = snapshot(capture_image(autoencoder, records.shape[0], records.shape[1:]), autoencoder)
+        storage.check(graph, gives_a_map=True)
+        return replace(model, autoencoder=graph)
+    return model
+
+
+class _Run:
+    """The state of the training loop, which it takes from the checkpoint at `path` if that is of the same run."""
+
+    def __init__(
+        self, name: str, phases: list[tuple[float, Phase]], feed: RecordFeed, path: Path | None, overwrite: bool
+    ) -> None:
+        self._name, self._phases, self._feed, self.path = name, phases, feed, path
+        self._optimisers = [Optimiser(phase.parts.parameters()) for _, phase in phases]
+        self.step, self._done, self.phase = 0, 0.0, phases[0][1]
+        if not all(optimiser.parameters for optimiser in self._optimisers):
+            raise LayerError("net has no weights to train")
+        try:
+            if path and path.exists():
+                self._resume(path)
+        except FileError as error:
+            if not overwrite:
+                raise FileError(f"{error}; start afresh with --overwrite") from None
+
+    def _tensors(self) -> dict[str, Tensor]:
+        states = (self.phase.net.state_dict(), *(optimiser.state for optimiser in self._optimisers))
+        return {f"{number}.{name}": tensor for number, state in enumerate(states) for name, tensor in state.items()}
+
+    def _resume(self, path: Path) -> None:
+        progress, tensors = checkpoint.read(path)
+        if progress.get("run") != self._name:
+            raise FileError(f"{path}: is the checkpoint of a run with other records or options")
+        for name, tensor in self._tensors().items():
+            tensor.copy_(tensors[name])  # in place, since the layout decides the order of sums
+        torch.set_rng_state(tensors["random"])
+        self._feed.load_state_dict(progress["feed"])
+        self.step, self._done = progress["step"], progress["done"]
+
+    def save(self) -> None:
+        if self.path:
+            progress = {"run": self._name, "step": self.step, "done": self._done, "feed": self._feed.state_dict()}
+            checkpoint.write(self.path, progress, self._tensors() | {"random": torch.get_rng_state()})
+
+    def _batches(self) -> Iterator[Tensor]:
+        """Batch norm can't learn from an epoch's last record alone."""
+        has_others = min(len(self._feed.records), self._feed.batch_size) > 1
+        epochs = itertools.chain.from_iterable(itertools.repeat(self._feed))
+        return (known(images) for images, _ in epochs if len(images) > has_others)
+
+    def go(self, steps: int | None, seconds: Any) -> Iterator[Status]:
+        """Yield after each step."""
+        began, ends = time.perf_counter() - self._done * (seconds or 0), [0.0, *(end for end, _ in self._phases)]
+        batches, current = self._batches(), None
+        while self._done < 1:
+            number = next(n for n, end in enumerate(ends[1:]) if self._done < end)
+            if number != current:
+                current, self.phase = number, self._phases[number][1]
+                self.phase.begin()
+            optimiser, share = self._optimisers[number], (self._done - ends[number]) / (ends[number + 1] - ends[number])
+            with torch.enable_grad():
+                loss = self.phase.loss(next(batches))
+                gradients = torch.autograd.grad(loss, optimiser.parameters, materialize_grads=True)
+            if not loss.isfinite():
+                raise Error("training diverged: the network's loss is not finite")
+            optimiser.step(gradients, learning_rate(int(optimiser.state["steps"]) + 1, share))
+            self.step += 1
+            self._done = min(self.step / steps if steps else (time.perf_counter() - began) / seconds, 1)
+            yield Status(self._done, self.step, loss.item(), None)
