@@ -259,7 +259,7 @@ def pack(
 def pretrain(
     source: Annotated[Path, typer.Argument(metavar="RECORDS|IMAGES", help="Records, or images to cut patches from.")],
     out: ModelOut,
-    steps: Annotated[int | None, typer.Option(help="Train for this many steps.  [default: 3000]")] = None,
+    steps: Annotated[int | None, typer.Option(help="Train for this many steps.  [default: 2000]")] = None,
     seconds: Annotated[float | None, typer.Option(help="Train for this long.")] = None,
     block: Annotated[int, typer.Option(help="The steps between checkpoints and previews.")] = 250,
     batch_size: int = 32,

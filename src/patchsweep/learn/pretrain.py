@@ -33,7 +33,7 @@ from patchsweep.learn.reconstruction import Phase, known, measure, phases_of
 from patchsweep.learn.unlabelled import split_records
 from patchsweep.preprocess import Preprocess, type_peak
 
-DEFAULT_STEPS = 3000
+DEFAULT_STEPS = 2000
 _NOTE = "reconstruction"
 _BATCHES_MEASURED = 16  # after each block; the last measure takes all
 
@@ -74,7 +74,7 @@ def pretrain(
         code: the channels of the built-in network's code. By default it has a twelfth of a record's values.
         border: leave so many pixels on each side out of the loss.
         layerwise: train one stage at a time to reconstruct the frozen stage before it.
-        steps: the budget, by default 3,000. Or `seconds`, with which a run does not repeat exactly.
+        steps: the budget, by default 2,000. Or `seconds`, with which a run does not repeat exactly.
         stack, axes, spacing: as in `train`. `shape` is as in `Records.open`.
         preview: a .png or .tga file for inputs beside reconstructions. By default in `previews/` beside `out`.
 
