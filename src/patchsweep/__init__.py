@@ -8,6 +8,8 @@ from patchsweep.errors import Error
 if TYPE_CHECKING:
     from patchsweep.feeds.patches import PatchFeed
     from patchsweep.feeds.records import RecordFeed
+    from patchsweep.feeds.regions import RegionFeed
+    from patchsweep.formats.boxes import BoxDataset
     from patchsweep.formats.readers import open_image
     from patchsweep.formats.records import Records
     from patchsweep.formats.records.packing import pack
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from patchsweep.learn.convert import convert
     from patchsweep.learn.demo import demo
     from patchsweep.learn.features import features
+    from patchsweep.learn.inspection import inspect
     from patchsweep.learn.metrics import evaluate
     from patchsweep.learn.model import Model
     from patchsweep.learn.predict import predict
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
     from patchsweep.sweep.sweeper import Sweeper
 
 __all__ = [
+    "BoxDataset",
     "Error",
     "MaxPool3d",
     "Model",
@@ -33,12 +37,14 @@ __all__ = [
     "Preprocess",
     "RecordFeed",
     "Records",
+    "RegionFeed",
     "Sweeper",
     "convert",
     "demo",
     "densify",
     "evaluate",
     "features",
+    "inspect",
     "load_torch7",
     "max_pool3d",
     "open_image",
@@ -50,18 +56,21 @@ __all__ = [
 
 # Each name is imported at its first use, so that the command answers --help without loading PyTorch.
 _MODULES = {
+    "BoxDataset": "formats.boxes",
     "MaxPool3d": "pooling.layers",
     "Model": "learn.model",
     "PatchFeed": "feeds.patches",
     "Preprocess": "preprocess",
     "RecordFeed": "feeds.records",
     "Records": "formats.records",
+    "RegionFeed": "feeds.regions",
     "Sweeper": "sweep.sweeper",
     "convert": "learn.convert",
     "demo": "learn.demo",
     "densify": "graph.dense",
     "evaluate": "learn.metrics",
     "features": "learn.features",
+    "inspect": "learn.inspection",
     "load_torch7": "formats.torch7",
     "max_pool3d": "pooling.layers",
     "open_image": "formats.readers",

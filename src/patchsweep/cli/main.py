@@ -27,6 +27,7 @@ from patchsweep.cli.options import (
     Recipe,
     Scales,
     Scribbles,
+    Shape,
     Spacing,
     Stack,
     Statistic,
@@ -270,7 +271,7 @@ def pretrain(
     code: Annotated[int | None, typer.Option(help="The channels of the built-in network's code.")] = None,
     flip: Annotated[bool, typer.Option(help="Mirror half of the records.")] = True,
     patch: Annotated[str | None, typer.Option(metavar="SIZE", help="For images.  [default: 32]")] = None,
-    shape: Annotated[str | None, typer.Option(metavar="HxWxC", help="For a file of bare pixels.")] = None,
+    shape: Shape = None,
     stack: Stack = False,
     axes: Axes = None,
     spacing: Spacing = None,
@@ -296,6 +297,38 @@ def pretrain(
         )
     tables.say(f"RMSE {model.training['rmse']:.4f} on {tables.count(model.training['held_out'], 'held-out record')}")
     tables.say(f"The model is in {out}")
+
+
+@app.command()
+def inspect(
+    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="Images with labels, records, or a box data set.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The picture to write.")] = Path("batch.png"),
+    split: Annotated[str | None, typer.Option(help="Of records or boxes, such as train.")] = None,
+    seed: int = 0,
+    scribbles: Scribbles = None,
+    masks: Masks = None,
+    ignore: Ignore = None,
+    patch: Annotated[str, typer.Option(metavar="SIZE", help="For labelled images.")] = "54",
+    stack: Stack = False,
+    axes: Axes = None,
+    shape: Shape = None,
+    pad: Annotated[int, typer.Option(help="For records: shift each by up to so many pixels.")] = 0,
+    flip: Annotated[bool, typer.Option("--flip", help="For records: mirror half of them.")] = False,
+    cutout: Annotated[int, typer.Option(help="For records: zero a square of this side.")] = 0,
+    images: Annotated[Path | None, typer.Option(help="For boxes: the images' folder, if it is unusual.")] = None,
+    proposals: Annotated[Path | None, typer.Option(help="For boxes: a .npz, .mat or .json file.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Draw one batch of patches, records or regions, as a network would get it."""
+    from patchsweep.learn.inspection import feed_for
+
+    labels = {"scribbles": scribbles, "masks": masks, "ignore": ignore, "stack": stack, "axes": axes}
+    patches = labels | {"patch": options.whole_numbers("patch", patch)}
+    records = {"shape": options.whole_numbers("shape", shape), "pad": pad, "flip": flip, "cutout": cutout}
+    feed, summary = feed_for(source, split, seed, patches, records, {"images": images, "proposals": proposals})
+    ps.inspect(feed, out, overwrite)
+    tables.say(f"{source} has {summary}")
+    tables.say(f"Look at {out}")
 
 
 @app.command()

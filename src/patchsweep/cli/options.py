@@ -17,6 +17,7 @@ Classes = Annotated[str | None, typer.Option(metavar="NAMES", help="'sky,road' i
 Stack = Annotated[bool, typer.Option("--stack", help="A folder holds the slices of one volume.")]
 Axes = Annotated[str | None, typer.Option(metavar="LETTERS", help="A TIFF's stored axes, such as ZYX or CYX.")]
 Spacing = Annotated[str | None, typer.Option(metavar="Z,Y,X", help="The voxels' size, such as 50,4,4.")]
+Shape = Annotated[str | None, typer.Option(metavar="HxWxC", help="For a file of bare pixels.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace outputs that are already there.")]
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file from train or convert.")]
 ModelOut = Annotated[Path, typer.Option("--out", "-o", metavar="MODEL", help="The .safetensors file to write.")]

@@ -68,12 +68,19 @@ class Feed(abc.ABC, Generic[Batch]):
     def __len__(self) -> int:
         return ceil_div(len(self._share), self.batch_size)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def _next_start(self) -> tuple[int, int]:
         epoch, first = self._position
-        if self._started or first >= len(self):
-            epoch, first = epoch + 1, 0
-        self._position, self._started = (epoch, first), True
-        return self._epoch(epoch, first)
+        return (epoch + 1, 0) if self._started or first >= len(self) else (epoch, first)
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._position, self._started = self._next_start(), True
+        return self._epoch(*self._position)
+
+    def peek(self) -> Batch:
+        """The first batch of the next `iter()`, which does not move the feed on."""
+        if not len(self):
+            raise ArgumentError(f"rank={self.rank} has no share of {self.items} items")
+        return self._assemble(next(self._jobs(self._blocks(*self._next_start()))))
 
     def _blocks(self, epoch: int, first: int) -> Iterator[np.ndarray]:
         """The picks of several batches at a time."""

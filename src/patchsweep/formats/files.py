@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import unicodedata
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from patchsweep.errors import Error, FileError
@@ -59,6 +59,10 @@ def images_in(folder: Path) -> list[Path]:
     files = [f for f in folder.iterdir() if f.suffix.lower() in IMAGE_SUFFIXES and f.name[0] != "." and not f.is_dir()]
     if not files:
         raise FileError(f"{folder}: holds no PNG, JPEG or TIFF file")
+    return in_natural_order(files)
+
+
+def in_natural_order(files: Iterable[Path]) -> list[Path]:
     return sorted(files, key=lambda file: (_natural_order(file), file.name))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import imagecodecs
 import numpy as np
+import PIL.Image
 from PIL import ExifTags, JpegImagePlugin, PngImagePlugin
 
 from patchsweep.errors import ArgumentError, FileError
@@ -28,13 +29,34 @@ def open_image(path: PathLike, axes: str | None = None) -> Image:
     path, axes = Path(path), tiffs.checked_axes(axes)
     if path.is_dir():
         return _stacked(open_slices(path), path)
+    image = read_image(path, axes)
+    return replace(image, pixels=np.ascontiguousarray(image.pixels))
+
+
+def read_image(path: Path, axes: str | None = None) -> Image:
+    """One file, whose pixels stay in the order in which they were decoded."""
     with reading(path, _KIND):
         read = _plane_reader(path)
         image = read(path) if read else tiffs.read(path, axes)
     if image.dtype.kind not in "buif" or not image.pixels.size:
         raise FileError(f"{path}: holds {show_shape(image.shape)} values of type {image.dtype}, not an image")
     spacing = image.spacing and (image.spacing if image.orientation < 5 else (image.spacing[0], *image.spacing[:0:-1]))
-    return replace(image, pixels=np.ascontiguousarray(_upright(image.pixels, image.orientation)), spacing=spacing)
+    return replace(image, pixels=_upright(image.pixels, image.orientation), spacing=spacing)
+
+
+def upright_size(path: Path) -> tuple[tuple[int, int], int]:
+    """The height and width, and the EXIF orientation that gives them, from the file's header."""
+    with reading(path, _KIND):
+        if read := _plane_reader(path):
+            kind = PngImagePlugin.PngImageFile if read is _read_png else JpegImagePlugin.JpegImageFile
+            with kind(path) as picture:  # a PNG's own getexif would decode it
+                size, orientation = (
+                    picture.size[::-1],
+                    PIL.Image.Image.getexif(picture).get(ExifTags.Base.Orientation, 1),
+                )
+        else:
+            size, orientation = tiffs.plane_size(path)
+    return size[::-1] if orientation in (5, 6, 7, 8) else size, orientation
 
 
 def stored_axes(path: Path) -> str:

@@ -71,6 +71,13 @@ def stored_axes(path: Path) -> str:
         return _layout(tiff, path)[1]
 
 
+def plane_size(path: Path) -> tuple[tuple[int, int], int]:
+    """With its orientation."""
+    with _opened(path) as tiff:
+        page = tiff.pages[0]
+        return (page.imagelength, page.imagewidth), int(page.tags.valueof("Orientation", 1))
+
+
 def _meaning(path: Path, stored: str, shape: tuple[int, ...], given: str | None) -> str:
     """C, Z, Y or X for each stored axis."""
     found = given or re.sub(f"[{DEPTHS}]", "Z", stored.replace("S", "C"))

@@ -103,7 +103,7 @@ def pretrain(
         phases = phases_of(
             autoencoder, layerwise, Region.of([side - 2 * border for side in size], [border] * len(size))
         )
-        code_size = _try_out(phases, next(iter(RecordFeed(training, 2, train=False, **options)))[0])
+        code_size = _try_out(phases, feed.peek()[0])
         initial = _model_of(autoencoder, training, found)  # refuses now what a model file can't hold
         settings = border, layerwise, steps, seconds, batch_size, seed, flip, initial.checksum, code_size
         weights = model_file.checksum(

@@ -25,8 +25,12 @@ def class_colours(classes: Classes) -> np.ndarray:
         return unpack_colours(np.array(classes.values))
     if classes.palette and max(classes.values) < len(classes.palette):
         return unpack_colours(np.array(classes.palette)[list(classes.values)])
-    others = [colorsys.hsv_to_rgb(n * 0.618 % 1, 0.9, 255 - n % 3 * 60) for n in range(len(classes))]
-    return np.hstack([unpack_colours(np.array(_COLOURS)), np.array(others, np.uint8).T])[:, : len(classes)]
+    return distinct_colours(len(classes))
+
+
+def distinct_colours(count: int) -> np.ndarray:
+    others = [colorsys.hsv_to_rgb(n * 0.618 % 1, 0.9, 255 - n % 3 * 60) for n in range(count + 1)]
+    return np.hstack([unpack_colours(np.array(_COLOURS)), np.array(others, np.uint8).T])[:, :count]
 
 
 def displayed(pixels: np.ndarray) -> np.ndarray:
