@@ -54,6 +54,12 @@ def test_each_format_gives_the_same_boxes_however_it_was_saved(write):
     assert_is_the_data_set(ps.BoxDataset.open(path))
 
 
+def test_ids_may_be_floats_and_an_image_may_have_any_name():
+    edit(path := coco(), '"id": 100', '"id": 100.0')
+    assert_is_the_data_set(ps.BoxDataset.open(path))
+    assert len(ps.BoxDataset.open(yolo({"test": IMAGES["a1"]}))[0].boxes) == 2
+
+
 def test_splits_share_their_classes():
     assert_is_the_data_set(ps.BoxDataset.open(voc(), "val"), ["a2", "a4"])
     assert ps.BoxDataset.open(coco()).category_ids == (3, 6, 9)

@@ -359,6 +359,7 @@ def _complain(message: object) -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # names may be in any script
     try:
         app(prog_name="patchsweep")
     except (ps.Error, OSError) as error:

@@ -44,6 +44,8 @@ def _read(
 def _numbered(names: list[str], annotations: list[Annotation], path: object) -> dict[str, int]:
     numbers: dict[str, int] = {}
     for number, name in enumerate(names, 1):
+        if not name:
+            raise FileError(f"{path}: its class number {number} has an empty name")
         if (first := numbers.setdefault(name.casefold(), number)) != number:
             source = next((each.source for each in annotations if any(box.name == name for box in each.boxes)), path)
             raise FileError(f"{source}: the class {name!r} repeats {names[first - 1]!r}; list each once in classes=")

@@ -37,8 +37,10 @@ def entries(path: Path, listed: Any, kind: str, **fields: Any) -> Iterator[tuple
         raise FileError(f"{path}: has no list of {kind}, so it is not in COCO's format")
     for number, entry in enumerate(listed):
         for field, types in fields.items():
+            if isinstance(entry, dict) and isinstance(entry.get(field), float) and entry[field].is_integer():
+                entry[field] = int(entry[field])  # as pandas writes ids
             if not isinstance(entry, dict) or not isinstance(entry.get(field), types):
-                raise FileError(f"{path}: {kind}[{number}] lacks a valid {field}")
+                raise FileError(f"{path}: {kind}[{number}] lacks a valid {field}{', a whole number' * (types is int)}")
         yield f"{path}: {kind}[{number}]", entry
 
 

@@ -38,12 +38,13 @@ def _label_files(folder: Path) -> list[Path]:
 
 def _names(root: Path, labels: Path, described: Path | None) -> list[str] | None:
     if described := described or next(iter(files_in(root, [".yaml", ".yml"])), None):
-        with files.reading(described, "a YAML description with the names of the classes"):
-            names = yaml.load(described.read_bytes(), yaml.BaseLoader)["names"]  # which builds only text and containers
-            names = [names[str(number)] for number in range(len(names))] if isinstance(names, dict) else names
-            if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-                raise ValueError("names must list them")
-            return names
+        with files.reading(described, "YAML"):
+            content = yaml.load(described.read_bytes(), yaml.BaseLoader)  # which builds only text and containers
+        names = content.get("names") if isinstance(content, dict) else None
+        names = [names.get(str(number)) for number in range(len(names))] if isinstance(names, dict) else names
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise FileError(f"{described}: needs names, with each class in a list or under its number from 0")
+        return [name.strip() for name in names]
     listing = child(root, "classes.txt", "obj.names", "classes.names", "labels.txt") or child(labels, "classes.txt")
     return [name for _, name in lines_of(listing)] if listing else None
 
