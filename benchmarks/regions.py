@@ -43,15 +43,16 @@ if __name__ == "__main__":
     parser.add_argument("path")
     path, opening, feed_of = parser.parse_args().path, ps.BoxDataset.open, ps.RegionFeed
     began = time.perf_counter()
-    dataset = opening(path)
-    print(f"{dataset}\nopened in {time.perf_counter() - began:.2f} s")
+    feed = feed_of(dataset := opening(path))
+    print(f"{dataset}\nopened, with the kernels loaded, in {time.perf_counter() - began:.2f} s")
+    began = time.perf_counter()
+    speed = sum(len(batch.images) for batch in feed) / (time.perf_counter() - began)
+    print(f"the process's first epoch: {speed:.0f} images a second")
     engines = {
         "RegionFeed": lambda: sum(len(batch.images) for batch in feed_of(dataset)),
         "torchvision": lambda: torchvision_epoch(dataset, with_pillow=False),
         "torchvision on Pillow": lambda: torchvision_epoch(dataset, with_pillow=True),
     }
-    began = time.perf_counter()
-    print(f"the process's first epoch: {engines['RegionFeed']() / (time.perf_counter() - began):.0f} images a second")
 
     def check(name: str, delivered: int) -> None:
         if delivered != len(dataset):

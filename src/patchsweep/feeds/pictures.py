@@ -8,7 +8,8 @@ import numpy as np
 from patchsweep.errors import FileError
 from patchsweep.formats.boxes.annotated import Annotated
 from patchsweep.formats.readers import read_image
-from patchsweep.kernels.pictures import place_picture
+from patchsweep.geometry import round_up
+from patchsweep.kernels.pictures import place_picture, routines
 
 
 @functools.lru_cache(maxsize=256)
@@ -18,8 +19,8 @@ def _taps(size: int, wanted: int, flips: bool) -> tuple[np.ndarray, np.ndarray]:
     taps = min(math.ceil(2 * reach), size)
     starts = (np.floor(middles - reach) + 1).clip(0, size - taps)
     weights = (1 - abs(starts[:, None] + np.arange(taps) - middles[:, None]) / reach).clip(0)
-    order = slice(None, None, -1 if flips else 1)
-    return starts[order].astype(np.uint64), (weights / weights.sum(1, keepdims=True))[order].astype(np.float32)
+    order = np.resize(np.arange(wanted)[:: -1 if flips else 1], round_up(wanted, 4))
+    return starts[order].astype(np.int64), (weights / weights.sum(1, keepdims=True))[order].astype(np.float32)
 
 
 def place(
@@ -35,6 +36,5 @@ def place(
     rows = np.ascontiguousarray(np.broadcast_to(pixels, (3, *item.size)).transpose(1, 2, 0)).reshape(item.size[0], -1)
     rows.flags.writeable = False  # so that Numba meets one type
     gains, shifts = ((each[order] / std[order]).astype(np.float32) for each in (np.full(3, 1 / image.peak), -mean))
-    place_picture(
-        rows, *_taps(item.size[0], size[0], False), *_taps(item.size[1], size[1], flips), order, gains, shifts, out
-    )
+    taps = *_taps(item.size[0], size[0], False), *_taps(item.size[1], size[1], flips)
+    place_picture(rows, *taps, *size, order, gains, shifts, out, *routines(taps[-1].shape[1]))

@@ -1,5 +1,6 @@
 """Fast R-CNN batches of images and labelled regions, for any PyTorch training loop."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchsweep.errors import ArgumentError, whole_number
+from patchsweep.errors import ArgumentError, Error, whole_number
 from patchsweep.feeds import pictures
 from patchsweep.feeds.core import Feed
 from patchsweep.feeds.matching import Sampler, made_up_boxes, regression_targets
@@ -99,6 +100,8 @@ class RegionFeed(Feed[RegionBatch]):
         self._proposals = None if proposals is None else read_proposals(proposals, dataset.items)
         aspects = np.log2([item.size[1] / item.size[0] for item in dataset])
         self._aspects = np.floor(aspects * _ASPECTS_AN_OCTAVE) if group_by_aspect and train else None
+        with contextlib.suppress(Error):  # an image's fault is raised when its batch is due
+            self.peek()  # loads the kernels here, and not on several threads at once in the first epoch
 
     def _blocks(self, epoch: int, first: int) -> Iterator[np.ndarray]:
         """The rank's whole share at once, sorted by aspect and cut into batches, which are then shuffled."""

@@ -168,6 +168,10 @@ def _read_png(path: Path) -> Image:
 def _read_jpeg(path: Path) -> Image:
     with JpegImagePlugin.JpegImageFile(path) as jpeg:
         check_size(path, (len(jpeg.getbands()), jpeg.height, jpeg.width))
-        pixels = np.asarray(jpeg.convert("RGB") if jpeg.mode == "CMYK" else jpeg)
+        # imagecodecs saves a copy, but only Pillow notices a cut file and turns CMYK into RGB.
+        if jpeg.mode != "CMYK" and (content := path.read_bytes()).endswith(b"\xff\xd9"):
+            pixels = imagecodecs.jpeg8_decode(content)
+        else:
+            pixels = np.asarray(jpeg.convert("RGB") if jpeg.mode == "CMYK" else jpeg)
         orientation = jpeg.getexif().get(ExifTags.Base.Orientation, 1)
     return Image(_channel_first(pixels), str(path), is_lossy=True, orientation=orientation)

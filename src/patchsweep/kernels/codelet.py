@@ -133,3 +133,13 @@ def take_ticket(_: Any, counter: Any) -> Any:
         return builder.atomic_rmw("add", builder.inttoptr(values[0], word.as_pointer()), word(1), "seq_cst")
 
     return types.int64(types.int64), generate
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    """Make streamed stores visible to other threads."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate

@@ -76,7 +76,9 @@ def _pixel_files(blobs: list[Blob], path: Path, split: str) -> list[Blob]:
     """A file that lies beside its gzipped self counts once."""
     holders = sorted((blob for blob in blobs if holds_pixels(blob.name)), key=lambda blob: blob.name, reverse=True)
     if not holders:
-        raise FileError(f"{path}: holds no CIFAR batches in the binary version, no MNIST files and no packed records")
+        raise FileError(
+            f"{path}: holds no CIFAR batches in the binary version, no MNIST files and no records from pack"
+        )
     if len({Path(blob.member or blob.path).parent for blob in holders}) > 1:
         raise FileError(f"{path}: holds several sets of records; name the folder of one")
     own = {blob.name.removesuffix(".gz"): blob for blob in holders if (split_of(blob.name) or "train") == split}
