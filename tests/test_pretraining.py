@@ -50,7 +50,7 @@ def quick(images=TRAINING, *arguments, **options):
 @pytest.mark.parametrize("layerwise", [False, True])
 def test_it_learns_and_reports_the_interiors_error(net, layerwise):
     model = quick(
-        TRAINING, "model", net=net, layerwise=layerwise, steps=200 if net else 120, border=3, preview="seen.TGA"
+        TRAINING, "model", net=net, layerwise=layerwise, steps=1000 if net else 120, border=3, preview="seen.TGA"
     )
     result, inner = ps.Model.load("model").reconstruct(HELD), np.s_[..., 3:-3, 3:-3]
     assert model.training["rmse"] == pytest.approx(np.sqrt(np.mean((result - HELD)[inner] ** 2)) / 255, rel=1e-3)
@@ -70,6 +70,20 @@ def test_the_border_has_no_part_in_the_loss_or_its_gradient():
     assert loss.item() == pytest.approx((net(images) - images)[..., 2:-2, 2:-2].square().mean().item())
     assert images.grad[..., 2:-2, 2:-2].all()
     assert images.grad.count_nonzero() == 2 * 3 * 5 * 7
+
+
+def test_a_modules_own_forward_runs_on_values_from_0_to_1():
+    class Squashed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.decoder = nn.Conv2d(3, 12, 2, 2), nn.ConvTranspose2d(12, 3, 2, 2)
+
+        def forward(self, images):
+            return self.decoder(self.encoder(images)).sigmoid()
+
+    model = quick(net=Squashed(), steps=600)
+    assert model.training["rmse"] < 0.3 * HELD.std() / 255
+    assert 0 <= model.reconstruct(HELD * 0).min() <= model.reconstruct(HELD | 255).max() <= 255
 
 
 def test_a_decoder_may_leave_out_the_border_and_no_more():

@@ -111,6 +111,7 @@ BOMB = '<!DOCTYPE a [<!ENTITY b "green"><!ENTITY c SYSTEM "file:///no/such/file"
         (voc, XML, "<xmax>21", "<xmax>nan", "not finite"),
         (voc, XML, "<xmin>1", "<xmin>30", "ends before it starts"),
         (voc, XML, "<width>53", "<width>106", "101x106 pixels, but"),
+        (voc, XML, "<width>53", "<width>inf", "101xinf pixels"),
         (voc, XML, "green", "", "needs a name"),
         (voc, XML, "green", "red </name></object><object><name>x", "not a number"),
         (voc, "voc/Annotations/a1.xml", "blue", "Blue", "repeats"),

@@ -1,11 +1,17 @@
 """Plain tables of classes and scores. Users' names are printed as they are, never read as markup."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 
 def say(text: str = "") -> None:
     print(text, flush=True)
+
+
+def complain(message: object) -> None:
+    printable = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(message))
+    print(f"error: {printable}", file=sys.stderr)
 
 
 def count(number: int, noun: str) -> str:

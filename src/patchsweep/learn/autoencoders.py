@@ -46,13 +46,14 @@ class Own(Autoencoder):
         super().__init__()
         net = import_function(net) if isinstance(net, str) else net
         net = call_factory(net, channels, channels) if callable(net) and not isinstance(net, nn.Module) else net
-        parts: Any = (
-            net if isinstance(net, tuple | list) else [getattr(net, name, None) for name in ("encoder", "decoder")]
-        )
-        if len(parts) != 2 or not all(isinstance(part, nn.Module) for part in parts):
+        if isinstance(net, tuple | list) and all(isinstance(part, nn.Module) for part in net):
+            net = nn.Sequential(*net)
+        self.whole: Any = frozen(net) if isinstance(net, nn.Module) else None
+        is_pair = isinstance(net, nn.Sequential) and len(net) == 2
+        parts: Any = self.whole if is_pair else [getattr(self.whole, name, None) for name in ("encoder", "decoder")]
+        if not all(isinstance(part, nn.Module) for part in parts):
             raise ArgumentError("net must give (encoder, decoder), or a module that has an encoder and a decoder")
-        copies: Any = frozen(nn.ModuleList(parts))  # together, so that tied weights stay tied
-        self.encoder, self.decoder = copies
+        self.encoder, self.decoder = parts
 
     @property
     def stage_decoders(self) -> Any:
@@ -64,7 +65,7 @@ class Own(Autoencoder):
         return self.decoder[::-1]
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.decoder(self.encoder(images))
+        return self.whole(images)
 
 
 class _Pool(nn.Module):

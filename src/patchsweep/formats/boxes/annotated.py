@@ -50,7 +50,7 @@ def checked_size(image: Path, stated: Sequence[float], source: object) -> tuple[
     size, orientation = upright_size(image)
     if all(stated) and tuple(stated) != size:
         turned = f", upright by its EXIF orientation {orientation}" * (orientation != 1)
-        sizes = f"{show_shape([*map(round, stated)])} pixels, but {image} has {show_shape(size)}{turned}"
+        sizes = f"{stated[0]:g}x{stated[1]:g} pixels, but {image} has {show_shape(size)}{turned}"
         raise FileError(f"{source}: is for {sizes}")
     return size
 

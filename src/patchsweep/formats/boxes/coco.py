@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -85,8 +86,8 @@ def read(path: Path, images: Path | None) -> tuple[list[Annotation], dict[int, s
     given = {
         key: entry["name"].strip() for key, (_, entry) in _by_id(path, content, "categories", id=int, name=str).items()
     }
-    folded = [name.casefold() for name in given.values()]
-    names = {key: name + f" ({key})" * (folded.count(name.casefold()) > 1) for key, name in sorted(given.items())}
+    folded = Counter(name.casefold() for name in given.values())
+    names = {key: name + f" ({key})" * (folded[name.casefold()] > 1) for key, name in sorted(given.items())}
     boxes: dict[Any, list[Box]] = {key: [] for key in pictures}
     fields = {"image_id": int | str, "category_id": int, "bbox": list}
     for source, entry in entries(path, content.get("annotations", []), "annotations", **fields):

@@ -1,0 +1,115 @@
+"""The commands that run a model over images, and score the result."""
+
+import functools
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import patchsweep as ps
+from patchsweep.cli import options, tables
+from patchsweep.cli.options import (
+    Axes,
+    Classes,
+    Ignore,
+    Images,
+    Layer,
+    Levels,
+    Masks,
+    ModelFile,
+    Overwrite,
+    Scribbles,
+    Stack,
+)
+
+
+def predict(
+    model: ModelFile,
+    images: Images,
+    out: Annotated[Path, typer.Option("--out", "-o", help="A folder for a folder; a .png or .tif file for a file.")],
+    stack: Stack = False,
+    axes: Axes = None,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Also write them, as float TIFFs.")] = False,
+    areas: Annotated[bool, typer.Option("--areas", help="Also write a CSV of each class's area.")] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Label every pixel, and draw an overlay of each image."""
+    work = functools.partial(
+        ps.predict, stack=stack, axes=axes, probabilities=probabilities, areas=areas, overwrite=overwrite
+    )
+    _over_images(work, model, images, out, "Labelled", "labels")
+
+
+def features(
+    model: ModelFile,
+    images: Images,
+    out: Annotated[Path, typer.Option("--out", "-o", help="A folder for a folder; a .zarr group for a file.")],
+    where: Annotated[Path | None, typer.Option(metavar="LABELS", help="Only where these are not 0.")] = None,
+    levels: Levels = None,
+    ignore: Ignore = None,
+    stack: Stack = False,
+    axes: Axes = None,
+    layer: Layer = None,
+    stride: Annotated[str, typer.Option(metavar="N", help="Keep the pixels 0, N, 2N and so on.")] = "1",
+    inside: Annotated[bool, typer.Option("--inside", help="Leave out pixels whose patch crosses the border.")] = False,
+    preprocessed: Annotated[bool, typer.Option("--preprocessed", help="Also store the network's input.")] = False,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Such as 2GB.  [default: 4GB]")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write each image's features to a Zarr group, and draw them."""
+    labels: dict[str, Any] = {"where": where, "levels": levels, "ignore": ignore, "inside": inside}
+    sweep: dict[str, Any] = {"layer": layer, "stride": options.whole_numbers("stride", stride), "memory": memory}
+    work = functools.partial(
+        ps.features, **labels, **sweep, stack=stack, axes=axes, preprocessed=preprocessed, overwrite=overwrite
+    )
+    _over_images(work, model, images, out, "Computed the features of", "features")
+
+
+def _over_images(work: Callable[..., Any], model_file: Path, images: Path, out: Path, verb: str, what: str) -> None:
+    from patchsweep.cli import display
+    from patchsweep.learn.runs import SomeFailed
+
+    began, model = time.perf_counter(), ps.Model.load(model_file)
+    try:
+        with display.Bar(f"Computing {what}") as bar:
+            if model.unshared:
+                bar.unshared(model.unshared)
+            report = work(model, images, out, progress=bar.advance)
+    except SomeFailed as failure:
+        for error in failure.report.failures:
+            tables.complain(error)
+        if finished := len(failure.report.written) + len(failure.report.already_there):
+            tables.say(f"The other {tables.count(finished, 'image')} went into {out}")
+        raise typer.Exit(1) from None
+    if report.written:
+        done = f"{tables.count(len(report.written), 'image')} ({tables.count(report.pixels, 'pixel')})"
+        tables.say(f"{verb} {done} in {time.perf_counter() - began:.1f} s, into {out}")
+    if report.already_there:
+        tables.say(f"{out} already has the {what} of {tables.count(len(report.already_there), 'image')}")
+    if report.unlabelled:
+        passed = tables.count(len(report.unlabelled), "image")
+        tables.say(f"Passed over {passed} with no label file, starting with {report.unlabelled[0].name}")
+
+
+def evaluate(
+    predictions: Annotated[Path, typer.Argument(metavar="PREDICTIONS", help="A file or folder from predict.")],
+    scribbles: Scribbles = None,
+    masks: Masks = None,
+    ignore: Ignore = None,
+    classes: Classes = None,
+    levels: Levels = None,
+    stack: Stack = False,
+    axes: Axes = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
+) -> None:
+    """Score predictions: IoU per class, pixel error and the confusion matrix."""
+    labels: dict[str, Any] = {"masks": masks, "ignore": ignore, "classes": classes, "levels": levels}
+    score = ps.evaluate(predictions, scribbles, **labels, stack=stack, axes=axes).as_dict()
+    if as_json:
+        print(json.dumps(score))
+    else:
+        tables.show_score(score)
+        tables.show_confusion(score)
