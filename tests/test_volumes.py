@@ -206,8 +206,9 @@ def test_opened_folders_and_arrays_pair_too(task, model):
         assert ps.train(*pair, net=small, steps=60).checksum == model.checksum
 
 
-def test_a_list_of_images_is_no_volume():
-    data = LabelledImages.load([*VOLUME], SCRIBBLES, None)
+@pytest.mark.parametrize("images", [[*VOLUME], VOLUME[:, None]])
+def test_a_list_or_batch_of_images_is_no_volume(images):
+    data = LabelledImages.load(images, SCRIBBLES, None)
     assert (data.rank, len(data.images), data.class_counts().sum()) == (2, 11, np.count_nonzero(SCRIBBLES))
 
 

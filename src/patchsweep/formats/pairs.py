@@ -49,6 +49,9 @@ def pair_sources(images: Any, labels: Any, what: str = "image", stack: bool = Fa
     if _is_path(images) and _is_path(labels) and not stack:
         return list(files.pair(images, labels, what))
     image_list, label_list = _listed(images, stack), _listed(labels, stack)
+    shape = tuple(getattr(images, "shape", ()))
+    if len(shape) == 4 and shape[0] != shape[1] and getattr(labels, "shape", ()) == (shape[0], *shape[2:]):
+        return list(zip(images, labels, strict=True))  # (N, C, y, x) with (N, y, x), which no volume fits
     if len(image_list) > 1 == len(label_list) and np.shape(label_list[0])[:-2] == (len(image_list),):
         label_list = list(label_list[0])  # (N, y, x) for a list of N images
     if len(image_list) != len(label_list) or not image_list:
