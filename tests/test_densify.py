@@ -158,3 +158,10 @@ def test_an_unshareable_forward_is_refused(forward, reason):
 def test_bad_arguments(patch, shape, message):
     with pytest.raises(ps.Error, match=message):
         ps.densify(small_net(), patch)(torch.zeros(shape))
+
+
+def test_it_runs_under_torch_compile():
+    net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 2))
+    dense, images = ps.densify(net, 6), torch.rand(1, 1, 13, 11)
+    results = (run(images).square().sum() for run in (torch.compile(dense, backend="aot_eager"), dense))
+    torch.testing.assert_close(*(torch.autograd.grad(result, [*net.parameters()]) for result in results))

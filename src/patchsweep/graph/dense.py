@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from patchsweep.errors import ArgumentError, LayerError
@@ -115,7 +116,11 @@ class DenseNetwork(nn.Module):
             self._graphs[graph.channels, graph.patch] = graph
 
     def forward(self, images: Tensor) -> Tensor:
-        shape = tuple(map(int, images.shape))
+        # The compiler would take the planning's NumPy for tensor work.
+        plan = torch.compiler.disable(self._bound_graph) if torch.compiler.is_dynamo_compiling() else self._bound_graph
+        return evaluate(plan(tuple(map(int, images.shape))), images)
+
+    def _bound_graph(self, shape: Shape) -> Graph:
         if not 3 <= len(shape) <= 5:
             raise ArgumentError(f"images have shape {shape}, but (N, C, *S) with 1 to 3 spatial axes is needed")
         key = shape[1], per_axis("patch", self.patch, len(shape) - 2)
@@ -125,12 +130,16 @@ class DenseNetwork(nn.Module):
         if any(size < patch for size, patch in zip(shape[2:], graph.patch, strict=True)):
             given, patch = show_shape(shape[2:]), show_shape(graph.patch)
             raise ArgumentError(f"images of {given} are smaller than the {patch} patch; pad them, or use Sweeper")
-        return run_dense(graph, self.net, images)
+        return _ready(graph, self.net, shape[2:])
+
+
+def _ready(graph: Graph, net: nn.Module, size: Shape) -> Graph:
+    return follow_mode(bind(for_size(graph, size), net), net)
 
 
 def run_dense(graph: Graph, net: nn.Module, images: Tensor) -> Tensor:
     """A captured network's output for every patch of (N, C, *S) images, with its parameters and its mode."""
-    return evaluate(follow_mode(bind(for_size(graph, tuple(images.shape[2:])), net), net), images)
+    return evaluate(_ready(graph, net, tuple(images.shape[2:])), images)
 
 
 def densify(net: nn.Module, patch: int | Sequence[int]) -> DenseNetwork:
@@ -140,7 +149,6 @@ def densify(net: nn.Module, patch: int | Sequence[int]) -> DenseNetwork:
     its values and gradients equal the patches'; in train mode, batch statistics and dropout apply to the dense maps.
     A layer whose work patches can't share raises an error that names it.
 
-    >>> import torch
     >>> net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 2))
     >>> image = torch.rand(1, 1, 9, 8)
     >>> dense = densify(net, patch=6)(image)
