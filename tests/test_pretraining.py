@@ -155,7 +155,8 @@ def test_the_command_goes_on_after_kill_9(run):
 
 
 def test_the_test_split_is_held_out_and_gives_no_statistics():
-    training, held, _ = split_records(folder("data", CIFAR_10), None, None, False, None, None, None, 0)
+    PIL.Image.new("RGB", (99, 99)).save(folder("data", CIFAR_10) / "batch.png")
+    training, held, _ = split_records("data", None, None, False, None, None, None, 0)
     assert (len(training), held.split) == (12, "test")
     mean = ps.pretrain("data", steps=1).preprocess.mean[0]
     np.testing.assert_allclose(mean, training[:][0].mean((0, 2, 3)) / 255, rtol=1e-6)

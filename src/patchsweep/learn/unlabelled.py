@@ -12,9 +12,10 @@ import numpy as np
 from patchsweep.errors import ArgumentError, FileError
 from patchsweep.formats import files
 from patchsweep.formats.images import Image
+from patchsweep.formats.labelled import MOST_CHANNELS
 from patchsweep.formats.readers import as_image
 from patchsweep.formats.records import Records
-from patchsweep.formats.records.finding import NoSuchSplit
+from patchsweep.formats.records.finding import NoSuchSplit, folder_files, holds_pixels
 from patchsweep.formats.records.gathering import Conformer, conformed, patches_of
 from patchsweep.geometry import Shape, per_axis
 from patchsweep.learn.spacing import find_spacing
@@ -34,7 +35,9 @@ def _image_sources(source: Any, stack: bool) -> list[Any] | None:
     path = Path(source)
     if stack or path.suffix.lower() in files.IMAGE_SUFFIXES:
         return [path]
-    for folders in ([path], sorted(path.glob("[!.]*/"))) if path.is_dir() else ():
+    if not path.is_dir() or any(holds_pixels(blob.name) for blob in folder_files(path)):
+        return None  # even if a picture of them lies there too
+    for folders in ([path], sorted({*path.glob("[!.]*/")} - {path / "previews"})):
         with contextlib.suppress(FileError):
             if found := [file for folder in folders if folder.is_dir() for file in files.images_in(folder)]:
                 return found
@@ -108,6 +111,8 @@ def split_records(
         if not sources:
             raise ArgumentError("there are no images to pretrain on")
         first = as_image(sources[0], "image 0", axes=axes)
+        if len(first.pixels) > MOST_CHANNELS:
+            raise FileError(f"{first.name}: has {len(first.pixels):,} channels; grey records are (N, 1, y, x)")
         training, own = _from_images(first, sources, patch, axes, rng)
         held, stated = held or own, first.spacing
     elif patch is not None:
