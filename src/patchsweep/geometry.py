@@ -24,6 +24,19 @@ def per_axis(name: str, value: Any, rank: int) -> Shape:
     return sizes
 
 
+def patch_shape(patch: Any, rank: int) -> Shape:
+    """A patch has as many axes as it has sizes. One size alone is for `rank` of them."""
+    return per_axis("patch", patch, np.size(patch) if np.ndim(patch) else rank)
+
+
+def dense_strides(shape: Sequence[int], last: int | None = None) -> Shape:
+    """In elements and row-major, except that the axis `last` varies fastest."""
+    inward = [*range(len(shape))]
+    if last is not None:
+        inward.append(inward.pop(last))
+    return tuple(math.prod([shape[a] for a in inward[inward.index(axis) + 1 :]]) for axis in range(len(shape)))
+
+
 def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
 

@@ -1,13 +1,12 @@
 """Run the record kernel for one layout of records and one set of options."""
 
-import math
 import struct
 from typing import Any
 
 import numpy as np
 import torch
 
-from patchsweep.geometry import Shape, power_of_two
+from patchsweep.geometry import Shape, dense_strides, power_of_two
 from patchsweep.kernels.memory import dense_tensor
 from patchsweep.kernels.records import Form, Header, assemble
 from patchsweep.kernels.threads import parallel_for
@@ -27,10 +26,10 @@ class Assembler:
         channels_last: bool,
     ) -> None:  # fmt: skip
         channels, *size = like.shape[1:]
-        outputs, pixels = 1 if grey else channels, math.prod(size)
+        outputs = 1 if grey else channels
         self.shape: Shape = (outputs, *size)
-        out_channel, out_x = (1, outputs) if channels_last else (pixels, 1)
-        self._strides = (outputs * pixels, out_channel, *(out_x * math.prod(size[a + 1 :]) for a in range(len(size))))
+        self._strides = dense_strides((1, *self.shape), 1 if channels_last else None)
+        out_record, out_channel, *_, out_x = self._strides
         together = channels if channels <= _MOST_TOGETHER else 1
         reads_mixed, writes_mixed = like.strides[-1] > like.itemsize and size[-1] > 1, out_x > 1
         lanes = min(LANES, power_of_two(size[-1] - pad + 1) // 2)
@@ -42,9 +41,8 @@ class Assembler:
         self._factors[:, 0], self._factors[:, 1] = mean, np.reciprocal(std)
         (depth, height, width), (z_step, y_step, x_step) = (1, *size)[-3:], (0, *like.strides[2:])[-3:]
         header = Header(
-            channels // together, depth, height, width, like.strides[1], like.strides[1], z_step, y_step, x_step,
-            width * together * like.itemsize,
-            outputs * pixels, out_channel, out_channel, out_x, cutout if len(size) == 3 else 1, cutout,
+            channels // together, depth, height, width, like.strides[1], z_step, y_step, x_step,
+            width * together * like.itemsize, out_record, out_channel, out_x, cutout if len(size) == 3 else 1, cutout,
             self._factors.ctypes.data,
         )  # fmt: skip
         self._header = np.array(header, np.int64)

@@ -82,13 +82,16 @@ class Feed(abc.ABC, Generic[Batch]):
             raise ArgumentError(f"rank={self.rank} has no share of {self.items} items")
         return self._assemble(next(self._jobs(self._blocks(*self._next_start()))))
 
+    def _items_at(self, places: range, epoch: int) -> np.ndarray:
+        """Those at these places of an epoch's order."""
+        numbers = np.arange(places.start, places.stop, places.step)
+        return permute(numbers, self.items, keys(1, self.seed, epoch)[0]) if self.train else numbers
+
     def _blocks(self, epoch: int, first: int) -> Iterator[np.ndarray]:
         """The picks of several batches at a time."""
-        step, key = self._batches_at_once * self.batch_size, keys(1, self.seed, epoch)[0]
+        step = self._batches_at_once * self.batch_size
         for start in range(first * self.batch_size, len(self._share), step):
-            part = self._share[start : start + step]
-            items = np.arange(part.start, part.stop, part.step)
-            yield self._pick(permute(items, self.items, key) if self.train else items, epoch)
+            yield self._pick(self._items_at(self._share[start : start + step], epoch), epoch)
 
     def _batches_of(self, picks: np.ndarray) -> Iterator[slice]:
         return (slice(start, start + self.batch_size) for start in range(0, len(picks), self.batch_size))

@@ -11,7 +11,7 @@ from patchsweep.feeds.core import Feed
 from patchsweep.feeds.order import choices, keys, permute
 from patchsweep.feeds.windows import LabelledPixels, Pyramid, symmetries
 from patchsweep.formats.labelled import LabelledImages
-from patchsweep.geometry import per_axis
+from patchsweep.geometry import patch_shape
 from patchsweep.preprocess import Convert, scale_factors
 
 
@@ -70,7 +70,7 @@ class PatchFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
         threads: int = 1,
     ) -> None:
         data = LabelledImages.load(images, scribbles, masks, ignore, stack=stack, axes=axes)
-        self.patch = per_axis("patch", patch, np.size(patch) if np.ndim(patch) else data.rank)
+        self.patch = patch_shape(patch, data.rank)
         data = data.for_patch(self.patch)
         self.classes, self._has_scales = data.classes, scales is not None
         self._sampler = PixelSampler(data, balance if train else 0)

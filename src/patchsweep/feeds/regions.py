@@ -17,7 +17,7 @@ from patchsweep.feeds.order import choices, keys, permute
 from patchsweep.formats.boxes import BoxDataset
 from patchsweep.formats.boxes.annotated import clipped, has_area
 from patchsweep.formats.boxes.proposals import read_proposals
-from patchsweep.geometry import Shape
+from patchsweep.geometry import Shape, dense_strides
 from patchsweep.kernels.memory import dense_tensor
 from patchsweep.preprocess import Preprocess
 
@@ -105,8 +105,7 @@ class RegionFeed(Feed[RegionBatch]):
 
     def _blocks(self, epoch: int, first: int) -> Iterator[np.ndarray]:
         """The rank's whole share at once, sorted by aspect and cut into batches, which are then shuffled."""
-        items = np.array(self._share)
-        items = permute(items, self.items, keys(1, self.seed, epoch)[0]) if self.train else items
+        items = self._items_at(self._share, epoch)
         if self._aspects is not None:
             wide_come_first = np.count_nonzero(self._aspects[items] >= 0) % self.batch_size == 0  # so none is mixed
             items = items[np.argsort(self._aspects[items] * (-1 if wide_come_first else 1), kind="stable")]
@@ -151,10 +150,8 @@ class RegionFeed(Feed[RegionBatch]):
     def _assemble(self, picks: np.ndarray) -> RegionBatch:
         rows, samples = picks.tolist(), []
         sizes = [self._scaled_size(self.dataset[number].size, self._short_sides[side]) for number, _, side, _ in rows]
-        height, width = map(max, zip(*sizes, strict=True))
-        images = dense_tensor(
-            (len(rows), 3, height, width), (3 * height * width, height * width, width, 1), torch.float32
-        )
+        shape = (len(rows), 3, *map(max, zip(*sizes, strict=True)))
+        images = dense_tensor(shape, dense_strides(shape), torch.float32)
         for place, ((number, flips, _, seed), size) in enumerate(zip(rows, sizes, strict=True)):
             pictures.place(self.dataset[number], size, flips, self.order, self.mean, self.std, images[place].numpy())
             regions, labels, targets, boxes = self._sample(

@@ -8,8 +8,9 @@ import shutil
 import tempfile
 import unicodedata
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from patchsweep.errors import Error, FileError
 
@@ -30,6 +31,11 @@ def reading(path: Path, what: str) -> Iterator[None]:
         raise FileError(f"{path}: {error.strerror}") from None
     except Exception as error:
         raise FileError(f"{path}: is truncated, damaged or not {what} ({error or type(error).__name__})") from None
+
+
+def check_version(source: object, description: Mapping[str, Any], known: int) -> None:
+    if (version := description["format_version"]) != known:
+        raise FileError(f"{source}: has format version {version!r}, which needs a newer patchsweep")
 
 
 def stem(path: Path) -> str:
@@ -55,15 +61,20 @@ def list_images(path: PathLike) -> list[Path]:
     return list(by_stem(images_in(path)).values())
 
 
+def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """In natural order, without hidden ones."""
+    found = (f for f in folder.iterdir() if f.suffix.lower() in suffixes and f.name[0] != "." and not f.is_dir())
+    return sorted(found, key=lambda file: (_natural_order(file), file.name))
+
+
 def images_in(folder: Path) -> list[Path]:
-    files = [f for f in folder.iterdir() if f.suffix.lower() in IMAGE_SUFFIXES and f.name[0] != "." and not f.is_dir()]
-    if not files:
+    if not (found := files_in(folder, IMAGE_SUFFIXES)):
         raise FileError(f"{folder}: holds no PNG, JPEG or TIFF file")
-    return in_natural_order(files)
+    return found
 
 
-def in_natural_order(files: Iterable[Path]) -> list[Path]:
-    return sorted(files, key=lambda file: (_natural_order(file), file.name))
+def subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__MACOSX")))
 
 
 def by_stem(files: Sequence[Path]) -> dict[str, Path]:

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from patchsweep.kernels.codelet import ranged_codelet
 from patchsweep.kernels.elements import BYTES, Elements, filled, rounded_to
 from patchsweep.kernels.pool_tables import NO_CELL, Header, Lanes
-from patchsweep.kernels.vector import Emitter, Int, Variable, Vector
+from patchsweep.kernels.vector import CACHE_LINE, Emitter, Int, Variable, Vector
 
 _ENTRY = 32  # bytes for each target in the tables of z and y
-_CACHE_LINE, _AHEAD = 64, 3072
+_AHEAD = 3072  # bytes
 
 
 def fold_maximum(best: Vector, values: Sequence[Vector]) -> tuple[Vector, list[Vector], Vector]:
@@ -64,7 +64,7 @@ class _Target:
 
     def load(self, address: Int, dtype: str, line: Int, slot: _Slot) -> Any:
         if any(slot is each for each in self._unrolled[: self._lanes.prefetched]):
-            for ahead in range(0, (self._lanes.picks[-1] + 1) * BYTES[dtype], _CACHE_LINE):
+            for ahead in range(0, (self._lanes.picks[-1] + 1) * BYTES[dtype], CACHE_LINE):
                 (address + (line + slot.offset) * BYTES[dtype] + (_AHEAD + ahead)).prefetch()
         sources = Elements(address, dtype, None if self._stop is None else self.header.extent)
         return sources.load(line + slot.offset, [*self._lanes.picks])

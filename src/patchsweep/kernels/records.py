@@ -6,24 +6,22 @@ from typing import Any, NamedTuple
 
 from patchsweep.kernels.codelet import ranged_codelet
 from patchsweep.kernels.elements import Elements, filled, interleaved, load_floats
-from patchsweep.kernels.vector import Emitter, Int, Variable, Vector
+from patchsweep.kernels.vector import CACHE_LINE, Emitter, Int, Variable, Vector
 
 
 class Header(NamedTuple):
     """Steps count bytes of a source, and elements of the batch."""
 
-    groups: Any  # of channels, which are handled together
+    groups: Any  # of channels, which are handled together: all of them, or one
     depth: Any
     height: Any
     width: Any
-    group_step: Any
     channel_step: Any
     z_step: Any
     y_step: Any
     x_step: Any
     line_bytes: Any  # of all of a group's channels
     out_record: Any
-    out_group: Any
     out_channel: Any
     out_x: Any
     hole_depth: Any  # of the cut-out
@@ -44,7 +42,7 @@ class Pick(NamedTuple):
     hole_x: Any
 
 
-_PICK_BYTES, _CACHE_LINE = 8 * len(Pick._fields), 64
+_PICK_BYTES = 8 * len(Pick._fields)
 
 
 @dataclass(frozen=True)
@@ -129,7 +127,7 @@ def assemble(emit: Emitter, begin: Int, end: Int, arguments: Int, *, form: Form)
 
     with emit.places(begin * header.groups, end * header.groups, [header.groups]) as (_, (record, number)):
         pick = (arguments.entry(1) + record * _PICK_BYTES).record(Pick)
-        group, start = _Group(emit, header, form, number), record * header.out_record + number * header.out_group
+        group, start = _Group(emit, header, form, number), record * header.out_record + number * header.out_channel
         following = (arguments.entry(1) + (record + 1 < end).choose(record + 1, record) * _PICK_BYTES).entry(0)
         with emit.either(pick.flip > 0) as branches:
             for branch, flips in zip(branches, (True, False), strict=True):
@@ -137,12 +135,14 @@ def assemble(emit: Emitter, begin: Int, end: Int, arguments: Int, *, form: Form)
                     to = Variable(start)
                     with emit.loop(header.depth) as z, emit.loop(header.height) as y:
                         with emit.loop(
-                            header.line_bytes, _CACHE_LINE
+                            header.line_bytes, CACHE_LINE
                         ) as ahead:  # the processor can't guess the next record
                             (following + (z * header.height + y) * header.line_bytes + ahead).prefetch()
                         at_z, has_z = _reflected(z + pick.z_shift, header.depth)
                         at_y, has_y = _reflected(y + pick.y_shift, header.height)
-                        source = pick.address + number * header.group_step + at_z * header.z_step + at_y * header.y_step
+                        source = (
+                            pick.address + number * header.channel_step + at_z * header.z_step + at_y * header.y_step
+                        )
                         copy_line(group, pick, source, to.value, has_z & has_y, flips)
                         to.value += width * header.out_x
         with emit.loop(header.hole_depth) as z, emit.loop(header.hole_side) as y, emit.loop(header.hole_side) as x:

@@ -25,7 +25,7 @@ def _vector_unit() -> tuple[int, int]:
 
 LANES, REGISTERS = _vector_unit()
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or "+sse2" not in _FEATURES
-VECTOR_BYTES = 4 * LANES
+VECTOR_BYTES, CACHE_LINE = 4 * LANES, 64
 
 _FLOAT, _INT32, _INT = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR, _INT_VECTOR = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT32, LANES)

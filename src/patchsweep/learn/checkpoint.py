@@ -8,7 +8,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from patchsweep.errors import FileError
 from patchsweep.formats import files
 from patchsweep.learn.model_file import checksum
 
@@ -26,8 +25,7 @@ def write(path: Path, progress: dict[str, Any], tensors: dict[str, Tensor]) -> N
 def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     with files.reading(path, "a checkpoint"), safetensors.safe_open(path, "pt") as file:
         description = json.loads(file.metadata()[_KEY])
-        if (version := description["format_version"]) != FORMAT_VERSION:
-            raise FileError(f"{path}: has format version {version!r}, which needs a newer patchsweep")
+        files.check_version(path, description, FORMAT_VERSION)
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         if description["checksum"] != checksum(description["progress"], tensors):
             raise ValueError("its checksum does not match")

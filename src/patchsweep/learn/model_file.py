@@ -58,8 +58,7 @@ def read(path: Path) -> dict[str, Any]:
         if _KEY not in (file.metadata() or {}):
             raise FileError(f"{path}: is a safetensors file, but not a patchsweep model")
         description = json.loads(file.metadata()[_KEY])
-        if (version := description["format_version"]) != FORMAT_VERSION:
-            raise FileError(f"{path}: has format version {version!r}, which needs a newer patchsweep")
+        files.check_version(path, description, FORMAT_VERSION)
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         training, recorded = dict(description.pop("training")), description.pop("checksum")
         if recorded != checksum(description, tensors):

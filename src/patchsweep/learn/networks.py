@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from patchsweep.errors import ArgumentError, LayerError
-from patchsweep.geometry import Shape, per_axis, show_shape
+from patchsweep.geometry import Shape, patch_shape, per_axis, show_shape
 from patchsweep.graph import storage
 from patchsweep.graph.capture import capture, first_convolution
 from patchsweep.graph.dense import run_dense
@@ -73,8 +72,7 @@ def resolve_network(net: Any, patch: Any, channels: int, outputs: int) -> tuple[
     if patch is None:
         raise ArgumentError("net needs its patch size: give --patch, or return (module, patch)")
     first = first_convolution(net)
-    rank = np.size(patch) if np.ndim(patch) else len(first.kernel_size) if first else 2
-    return frozen(net), per_axis("patch", patch, rank)
+    return frozen(net), patch_shape(patch, len(first.kernel_size) if first else 2)
 
 
 def capture_for_model(net: nn.Module, channels: int, patch: Shape) -> tuple[Graph, Graph]:

@@ -19,6 +19,7 @@ from patchsweep.graph import storage
 from patchsweep.graph.capture import capture_image
 from patchsweep.graph.operators import CHANNELS_LAST
 from patchsweep.graph.sources import snapshot
+from patchsweep.graph.table import Graph
 from patchsweep.learn import model_file
 from patchsweep.learn.autoencoders import Autoencoder, Own, Standard
 from patchsweep.learn.fit import check_budget
@@ -104,7 +105,8 @@ def pretrain(
             autoencoder, layerwise, Region.of([side - 2 * border for side in size], [border] * len(size))
         )
         code_size = _try_out(phases, feed.peek()[0])
-        initial = _model_of(autoencoder, training, found)  # refuses now what a model file can't hold
+        # This refuses now what a model file can't hold.
+        initial = _model_of(_encoder_graph(autoencoder, training), training, found)
         settings = border, layerwise, steps, seconds, batch_size, seed, flip, initial.checksum, code_size
         weights = model_file.checksum(
             {}, {name: value.contiguous() for name, value in autoencoder.state_dict().items()}
@@ -126,7 +128,8 @@ def pretrain(
                     run.save()
                 observer.block(status.step, str(run.phase), rmse)
             observer.update(status)
-        model = _with_reconstruction(_model_of(autoencoder, training, found), autoencoder, training)
+        model = replace(initial, graphs=(_encoder_graph(autoencoder, training),))
+        model = _with_reconstruction(model, autoencoder, training)
     record = {"steps": run.step, "rmse": rmse, "border": border, "code_size": code_size, "held_out": len(held)}
     model = replace(model, training=record | {"run": name} | ({"spacing": [*spacing]} if len(size) == 3 else {}))
     if out and run.path:
@@ -161,12 +164,15 @@ def _try_out(phases: list[tuple[float, Phase]], images: Tensor) -> int:
         raise LayerError(f"net does not run on records of {show_shape(images.shape[1:])}: {error}") from None
 
 
-def _model_of(autoencoder: Autoencoder, records: Records, found: Preprocess) -> Model:
+def _encoder_graph(autoencoder: Autoencoder, records: Records) -> Graph:
     encoder, patch = autoencoder.patch_network(records.shape[1:])
+    return capture_for_model(encoder, records.shape[0], patch)[1]
+
+
+def _model_of(graph: Graph, records: Records, found: Preprocess) -> Model:
     is_rgb = records.shape[0] == 3 and records.dtype.kind == "u"  # then the model takes grey images too
     preprocess = replace(found, colour="rgb" if is_rgb else None, fill=True)
-    graph, values = capture_for_model(encoder, records.shape[0], patch)[1], ValueRange.of(records[:1000][0])
-    return Model((graph,), preprocess, ((1,) * len(patch),), value_range=values)
+    return Model((graph,), preprocess, ((1,) * len(graph.patch),), value_range=ValueRange.of(records[:1000][0]))
 
 
 def _with_reconstruction(model: Model, autoencoder: Autoencoder, records: Records) -> Model:

@@ -27,7 +27,7 @@ from patchsweep.learn.networks import PixelNetwork, capture_for_model, names_a_f
 from patchsweep.learn.progress import Observer
 from patchsweep.learn.spacing import Spacing, find_spacing
 from patchsweep.learn.statistics import make_preprocess
-from patchsweep.preprocess import Preprocess, listed_scales, scale_factors
+from patchsweep.preprocess import Preprocess, count_scales, listed_scales, scale_factors
 
 DEFAULT_SECONDS = 60.0
 
@@ -196,7 +196,7 @@ def _new_trunk(
     """The network to train, unless it is frozen; a model of its first state; and the images as it takes them."""
     scales, stored = listed_scales(1 if scales is None else scales), len(data.images[0])
     plain = Preprocess(colour=colour, recipe=recipe).with_peak(data.peak)
-    count = len(scale_factors(scales, max(map(np.size, scales), default=1)))
+    count = count_scales(scales)
     channels, network = plain.channels_from(stored), None
     if freeze:
         module, size = resolve_network(net, patch, channels, len(data.classes))

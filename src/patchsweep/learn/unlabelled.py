@@ -17,7 +17,7 @@ from patchsweep.formats.readers import as_image
 from patchsweep.formats.records import Records
 from patchsweep.formats.records.finding import NoSuchSplit, folder_files, holds_pixels
 from patchsweep.formats.records.gathering import Conformer, conformed, patches_of
-from patchsweep.geometry import Shape, per_axis
+from patchsweep.geometry import Shape, patch_shape
 from patchsweep.learn.spacing import find_spacing
 
 _HELD_SHARE, _MOST_HELD = 0.1, 2000
@@ -37,9 +37,9 @@ def _image_sources(source: Any, stack: bool) -> list[Any] | None:
         return [path]
     if not path.is_dir() or any(holds_pixels(blob.name) for blob in folder_files(path)):
         return None  # even if a picture of them lies there too
-    for folders in ([path], sorted({*path.glob("[!.]*/")} - {path / "previews"})):
+    for folders in ([path], [folder for folder in files.subfolders(path) if folder.name != "previews"]):
         with contextlib.suppress(FileError):
-            if found := [file for folder in folders if folder.is_dir() for file in files.images_in(folder)]:
+            if found := [file for folder in folders for file in files.images_in(folder)]:
                 return found
     return None
 
@@ -83,7 +83,7 @@ def _from_images(
     first: Image, sources: list[Any], patch: Any, axes: str | None, rng: np.random.Generator
 ) -> tuple[Records, ...]:
     default = tuple(map(min, _PATCH[-first.rank :], first.shape[1:]))
-    size = default if patch is None else per_axis("patch", patch, np.size(patch) if np.ndim(patch) else first.rank)
+    size = default if patch is None else patch_shape(patch, first.rank)
     if len(sources) < _FEWEST_IMAGES:
         others = (as_image(source, f"image {n}", axes=axes) for n, source in enumerate(sources[1:], 1))
         groups: Any = _cut_apart([first, *others], size)

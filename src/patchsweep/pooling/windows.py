@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from patchsweep.errors import PoolError
-from patchsweep.geometry import Shape, show_shape
+from patchsweep.geometry import Shape, dense_strides, show_shape
 
 
 class Pooling(NamedTuple):
@@ -52,10 +52,7 @@ class Pooling(NamedTuple):
         )
 
     def dense_strides(self, shape: Sequence[int], channels_last: bool) -> Shape:
-        inward = [*range(len(shape))]
-        if channels_last:
-            inward.append(inward.pop(-len(self.kernel) - 1))
-        return tuple(math.prod([shape[a] for a in inward[inward.index(axis) + 1 :]]) for axis in range(len(shape)))
+        return dense_strides(shape, -len(self.kernel) - 1 if channels_last else None)
 
 
 def _sizes(name: str, value: Any, rank: int, least: int) -> Shape:

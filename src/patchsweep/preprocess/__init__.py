@@ -30,6 +30,11 @@ def scale_factors(scales: Any, rank: int) -> tuple[Shape, ...]:
     return factors
 
 
+def count_scales(scales: list[Any]) -> int:
+    """Check them before the images' rank is known."""
+    return len(scale_factors(scales, max(map(np.size, scales), default=1)))
+
+
 def box_average(pixels: np.ndarray, scale: Shape) -> np.ndarray:
     """Shrink the trailing axes to ceil(size / scale). A partial box averages the pixels that it has.
 

@@ -14,7 +14,7 @@ from patchsweep.geometry import Region, Shape, per_axis, show_shape, shrunk, squ
 from patchsweep.graph.capture import first_convolution, if_obvious
 from patchsweep.graph.table import Graph
 from patchsweep.kernels.memory import Results
-from patchsweep.preprocess import Convert, Preprocess, listed_scales, scale_factors, type_peak
+from patchsweep.preprocess import Convert, Preprocess, count_scales, listed_scales, scale_factors, type_peak
 from patchsweep.sweep.engine import Engine
 from patchsweep.sweep.networks import ImageNetwork, PatchNetwork
 from patchsweep.sweep.passes import Pass
@@ -77,7 +77,7 @@ class Sweeper:
             if value not in allowed:
                 raise ArgumentError(f"{name}={value!r} must be one of {', '.join(allowed)}")
         self._scales = listed_scales(scales)
-        count = len(scale_factors(self._scales, max(map(np.size, self._scales), default=1)))
+        count = count_scales(self._scales)
         self._nets: list[Any] = [*net] if isinstance(net, list | tuple) else [net]
         if len(self._nets) not in (1, count):
             raise ArgumentError(f"there are {len(self._nets)} networks for {count} scales")

@@ -1,6 +1,6 @@
 """One image with its boxes, and the checks that every annotation format shares."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
@@ -79,10 +79,6 @@ def child(folder: Path, *names: str) -> Path | None:
     """The first of these in a folder, in any letter case."""
     found = {path.name.lower(): path for path in folder.iterdir()} if folder.is_dir() else {}
     return next((found[name.lower()] for name in names if name.lower() in found), None)
-
-
-def files_in(folder: Path, suffixes: Iterable[str]) -> list[Path]:
-    return files.in_natural_order(f for f in folder.iterdir() if f.suffix.lower() in suffixes and f.name[0] != ".")
 
 
 def lines_of(path: Path) -> list[tuple[int, str]]:

@@ -9,12 +9,12 @@ from typing import Any
 
 from patchsweep.errors import FileError
 from patchsweep.formats import files
-from patchsweep.formats.boxes.annotated import Annotation, Box, checked_size, child, files_in, inside
+from patchsweep.formats.boxes.annotated import Annotation, Box, checked_size, child, inside
 
 
 def annotation_files(root: Path) -> list[Path]:
     """Of instances, where captions and key points lie beside them."""
-    found = files_in(folder, [".json"]) if (folder := child(root, "annotations") or root).is_dir() else []
+    found = files.files_in(folder, [".json"]) if (folder := child(root, "annotations") or root).is_dir() else []
     return [path for path in found if "instances" in path.name.lower()] or [
         path for path in found if folder != root or "annotations" in path.name.lower()
     ]

@@ -9,7 +9,7 @@ import defusedxml.ElementTree
 
 from patchsweep.errors import FileError
 from patchsweep.formats import files
-from patchsweep.formats.boxes.annotated import Annotation, Box, checked_size, child, files_in, inside, lines_of
+from patchsweep.formats.boxes.annotated import Annotation, Box, checked_size, child, inside, lines_of
 
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 
@@ -17,7 +17,7 @@ _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True
 def annotation_folder(root: Path) -> Path | None:
     """`Annotations`, or the folder itself if the files lie beside their images."""
     folders = (folder for folder in (child(root, "annotations"), root) if folder and folder.is_dir())
-    return next((folder for folder in folders if files_in(folder, [".xml"])), None)
+    return next((folder for folder in folders if files.files_in(folder, [".xml"])), None)
 
 
 def _parsed(path: Path) -> Any:
@@ -69,10 +69,10 @@ def _split_files(root: Path, split: str, annotations: dict[str, Path]) -> list[P
 def read(root: Path, folder: Path, split: str | None, images: Path | None) -> tuple[list[Annotation], list[str]]:
     """The classes are those of the whole root, so that every split numbers them alike."""
     annotations, images = (
-        files.by_stem(files_in(folder, [".xml"])),
+        files.by_stem(files.files_in(folder, [".xml"])),
         images or child(root, "jpegimages", "images") or root,
     )
-    pictures = {files.key(path): path for path in files_in(images, files.IMAGE_SUFFIXES)}
+    pictures = {files.key(path): path for path in files.files_in(images, files.IMAGE_SUFFIXES)}
     own, found = _split_files(root, split, annotations) if split else [*annotations.values()], []
     for path in own:
         element = _parsed(path)

@@ -8,7 +8,7 @@ import yaml
 
 from patchsweep.errors import FileError
 from patchsweep.formats import files
-from patchsweep.formats.boxes.annotated import Annotation, Box, checked_size, child, files_in, lines_of
+from patchsweep.formats.boxes.annotated import Annotation, Box, checked_size, child, lines_of
 
 MOST_CLASSES = 100_000
 _OVERHANG = 0.5  # a share further outside the image than this is taken for pixels
@@ -16,28 +16,25 @@ _NOT_LABELS = ("classes", "labels", "train", "val", "valid", "test", "readme")
 _ALIASES = {"val": ("val", "valid"), "valid": ("valid", "val")}
 
 
-def _subfolders(folder: Path | None) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and path.name[0] != ".") if folder else []
-
-
 def folders(root: Path) -> dict[str, tuple[Path, Path]]:
     """Each split's images and labels: `images/train`, `train/images`, or with no split `images` or the root itself."""
     found: dict[str, tuple[Path, Path]] = {}
-    for name, parent in [("", root), *((folder.name.lower(), folder) for folder in _subfolders(root))]:
+    for name, parent in [("", root), *((folder.name.lower(), folder) for folder in files.subfolders(root))]:
         if (images := child(parent, "images")) and images.is_dir() and (labels := child(parent, "labels")):
             found[name] = images, labels
             found |= {
-                own.name.lower(): (own, child(labels, own.name) or labels / own.name) for own in _subfolders(images)
+                own.name.lower(): (own, child(labels, own.name) or labels / own.name)
+                for own in files.subfolders(images)
             }
-    return found or ({"": (root, root)} if _label_files(root) and files_in(root, files.IMAGE_SUFFIXES) else {})
+    return found or ({"": (root, root)} if _label_files(root) and files.files_in(root, files.IMAGE_SUFFIXES) else {})
 
 
 def _label_files(folder: Path) -> list[Path]:
-    return files_in(folder, [".txt"]) if folder.is_dir() else []
+    return files.files_in(folder, [".txt"]) if folder.is_dir() else []
 
 
 def _names(root: Path, labels: Path, described: Path | None) -> list[str] | None:
-    if described := described or next(iter(files_in(root, [".yaml", ".yml"])), None):
+    if described := described or next(iter(files.files_in(root, [".yaml", ".yml"])), None):
         with files.reading(described, "YAML"):
             content = yaml.load(described.read_bytes(), yaml.BaseLoader)  # which builds only text and containers
         names = content.get("names") if isinstance(content, dict) else None
@@ -92,7 +89,7 @@ def read(
     names, found = _names(root, own[0][1], described) or given or _numbered_classes(splits), []
     for folder, labels in own:
         texts = files.by_stem(_label_files(labels))
-        for image in files.by_stem(files_in(images or folder, files.IMAGE_SUFFIXES)).values():
+        for image in files.by_stem(files.files_in(images or folder, files.IMAGE_SUFFIXES)).values():
             text, size, boxes = texts.pop(files.key(image), None), checked_size(image, (0, 0), image), []
             for number, label, corners in _rows(text) if text else ():
                 if label >= len(names):

@@ -97,8 +97,7 @@ def _companion(blobs: list[Blob], pattern: str) -> Blob | None:
 def read_description(blob: Blob) -> dict[str, Any]:
     with files.reading(blob.path, "a description of packed records"), blob.open() as file:
         description = json.load(file)
-        if (version := description["format_version"]) != FORMAT_VERSION:
-            raise FileError(f"{blob}: has format version {version!r}, which needs a newer patchsweep")
+        files.check_version(blob, description, FORMAT_VERSION)
         return description | {"classes": description["classes"] and [*map(str, description["classes"])]}
 
 

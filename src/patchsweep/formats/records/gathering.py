@@ -9,7 +9,7 @@ from patchsweep.errors import FileError
 from patchsweep.formats.images import is_grey
 from patchsweep.formats.labelled import missing, with_channels
 from patchsweep.formats.readers import as_image
-from patchsweep.geometry import Shape, per_axis, show_shape
+from patchsweep.geometry import Shape, patch_shape, show_shape
 
 _VALUES_AT_ONCE, _DRAWS = 1 << 24, 50
 T = TypeVar("T")
@@ -79,7 +79,7 @@ def patches_of(
     for number, (source, share) in enumerate(zip(sources, shares.tolist(), strict=True)):
         if share:
             image = as_image(source, f"image {number}", axes=axes)
-            patch = per_axis("patch", patch, np.size(patch) if np.ndim(patch) else image.rank)
+            patch = patch_shape(patch, image.rank)
             for patches in _random_patches(image.measurements(), patch, share, rng, image.name):
                 patches = patches if image.nodata is None else patches.astype(image.dtype)  # nodata made them floats
                 yield conform(patches.swapaxes(0, 1), image.name, same_size=False).swapaxes(0, 1)

@@ -29,16 +29,12 @@ _THREADS_FROM = 20_000  # bytes of a file; smaller ones take longer in Python th
 Labelled = list[tuple[Path, int]]
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__MACOSX")))
-
-
 def _class_folders(source: Path, split: str) -> tuple[dict[str, Labelled], list[str]]:
     """Each split's pictures with their labels, and the classes of all splits in alphabetical order."""
-    if not source.is_dir() or not (folders := _subfolders(source)):
+    if not source.is_dir() or not (folders := files.subfolders(source)):
         raise FileError(f"{source}: is not a folder of class folders; to cut patches from images, give --patch")
-    has_splits = all(folder.name.lower() in SPLITS and _subfolders(folder) for folder in folders)
-    splits = {f.name.lower(): _subfolders(f) for f in folders} if has_splits else {split: folders}
+    has_splits = all(folder.name.lower() in SPLITS and files.subfolders(folder) for folder in folders)
+    splits = {f.name.lower(): files.subfolders(f) for f in folders} if has_splits else {split: folders}
     classes = sorted({folder.name for own in splits.values() for folder in own})
     numbers = {name: number for number, name in enumerate(classes)}
     return {
