@@ -1,6 +1,6 @@
 """Time Sweeper beside patch-by-patch PyTorch and the hand-dilated network on PyTorch and ONNX Runtime.
 
-    python benchmarks/sweep.py [NETWORK ...] [--size N] [--rounds N] [--image FILE]
+    python benchmarks/sweep.py [NETWORK ...] [--size N] [--rounds N] [--image FILE] [--bfloat16]
 
 Every engine gets the same float32 image and threads, and is checked against float64 patches. The engines take turns,
 and each one's median counts. The peers are given the image already padded and in their own memory layout.
@@ -8,9 +8,11 @@ and each one's median counts. The peers are given the image already padded and i
 
 import argparse
 import copy
+import functools
 import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import networks
 import numpy as np
@@ -58,16 +60,23 @@ def make_image(channels: int, size: tuple[int, ...], path: str | None) -> np.nda
     return picture[np.ix_(*indices)] / picture.max()
 
 
+class Comparison(NamedTuple):
+    speeds: dict[str, float]  # pixels a second
+    errors: dict[str, float]
+    plan: str
+    first_call: float
+
+
 @torch.no_grad()
-def compare(name: str, side: int, rounds: int, path: str | None) -> None:
-    torch.manual_seed(0)
-    net, channels, patch = getattr(networks, name)()
+def compare(
+    net: nn.Module, channels: int, patch: tuple[int, ...], size: tuple[int, ...], rounds: int = 3,
+    path: str | None = None, pause: float = 0.2, bfloat16: bool = False,
+) -> Comparison:  # fmt: skip
     net.eval()
-    size = (side,) * len(patch)
     image = make_image(channels, size, path)
     padded = torch.from_numpy(np.pad(image, [(0, 0), *((p // 2, (p - 1) // 2) for p in patch)], "reflect"))[None]
-    places = np.random.default_rng(1).integers(0, side, (CHECKED_PIXELS, len(patch)))
-    places[:2] = [[0], [side - 1]]
+    places = np.random.default_rng(1).integers(0, size, (CHECKED_PIXELS, len(patch)))
+    places[:2] = np.outer([0, 1], np.subtract(size, 1))
     patches = torch.cat([padded[(..., *map(slice, place, place + patch))] for place in places])
     expected = copy.deepcopy(net).double()(patches.double()).numpy()
 
@@ -76,7 +85,7 @@ def compare(name: str, side: int, rounds: int, path: str | None) -> None:
     on_onnx = onnx_engine(dense, padded)
     dense, laid_out = dense.to(memory_format=layout), padded.contiguous(memory_format=layout)
     began = time.perf_counter()
-    sweeper = ps.Sweeper(net, patch)
+    sweeper = ps.Sweeper(net, patch, device="cpu")
     sweeper(image)
     first_call = time.perf_counter() - began
     engines: dict[str, Callable[[], np.ndarray]] = {
@@ -85,6 +94,8 @@ def compare(name: str, side: int, rounds: int, path: str | None) -> None:
         "ONNX Runtime": on_onnx,
         "patchsweep": lambda: sweeper(image),
     }
+    if bfloat16:
+        engines["in bfloat16"] = functools.partial(ps.Sweeper(net, patch, device="cpu", precision="bfloat16"), image)
     errors = dict.fromkeys(engines, 0.0)
 
     def check(engine: str, result: np.ndarray) -> None:
@@ -92,13 +103,24 @@ def compare(name: str, side: int, rounds: int, path: str | None) -> None:
         errors[engine] = np.maximum(errors[engine], abs(values - expected).max() / abs(expected).max())
 
     pixels = dict.fromkeys(engines, math.prod(size)) | {"patch by patch": len(places)}
-    speeds = {engine: pixels[engine] / seconds for engine, seconds in take_turns(engines, rounds, check).items()}
-    print(f"\n{name}\n{sweeper.plan(image.shape)}\nfirst call, with preparation: {first_call:.1f} s")
-    for engine, speed in speeds.items():
-        print(f"  {engine:18}{speed / 1e3:10.2f} kpx/s   error {errors[engine]:.0e}")
-    if wrong := [engine for engine, error in errors.items() if not error <= TOLERANCE]:
+    speeds = {engine: pixels[engine] / taken for engine, taken in take_turns(engines, rounds, check, pause).items()}
+    if wrong := [name for name, error in errors.items() if not error <= (0.05 if "bfloat16" in name else TOLERANCE)]:
         raise SystemExit(f"wrong values from {', '.join(wrong)}")
-    print(f"  {speeds.pop('patchsweep') / max(speeds.values()):.2f}x the fastest peer", flush=True)
+    return Comparison(speeds, errors, str(sweeper.plan(image.shape)), first_call)
+
+
+def report(name: str, given: argparse.Namespace) -> None:
+    torch.manual_seed(0)
+    net, channels, patch = getattr(networks, name)()
+    size = (given.size or SIZES[name],) * len(patch)
+    found = compare(net, channels, patch, size, given.rounds, given.image, bfloat16=given.bfloat16)
+    print(f"\n{name}\n{found.plan}\nfirst call, with preparation: {found.first_call:.1f} s")
+    fastest = max(found.speeds["PyTorch, dilated"], found.speeds["ONNX Runtime"])
+    for engine, speed in found.speeds.items():
+        print(
+            f"  {engine:18}{speed / 1e3:10.2f} kpx/s {speed / fastest:6.2f}x   error {found.errors[engine]:.0e}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
@@ -107,6 +129,7 @@ if __name__ == "__main__":
     parser.add_argument("--size", type=int, help="pixels on each axis")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--image", help="a picture to repeat over the 2D input, in place of noise")
+    parser.add_argument("--bfloat16", action="store_true", help="time that precision too")
     arguments = parser.parse_args()
     for network in arguments.networks:
-        compare(network, arguments.size or SIZES[network], arguments.rounds, arguments.image)
+        report(network, arguments)

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from patchsweep.cli.main import main
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # benchmarks/gpu.py checks a card
 settings.register_profile(
     "seeded",
     derandomize=True,

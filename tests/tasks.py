@@ -1,7 +1,11 @@
 """A small task that a few dozen steps can learn: a dark class on the left, a bright one on the right."""
 
+import json
+
 import numpy as np
 import PIL.Image
+import safetensors.torch
+import torch
 from torch import nn
 
 
@@ -19,6 +23,20 @@ def write_task(folder, count=3):
             (folder / name).mkdir(exist_ok=True)
             suffix = ("png", "TIF", "jpg")[seed % 3] if name == "images" else "png"
             PIL.Image.fromarray(pixels).save(folder / name / f"{seed}.{suffix}")
+
+
+def saved_backbone(folder, name, **options):
+    import timm  # which is slow to load
+
+    torch.manual_seed(0)
+    net = timm.create_model(name, **options)
+    net.train()(torch.randn(4, 3, 64, 64))  # gives the batch norms statistics
+    for parameter in net.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    config = {"architecture": name, "model_args": options, "pretrained_cfg": net.pretrained_cfg}
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.torch.save_file(net.state_dict(), folder / "model.safetensors")
+    return str(folder)
 
 
 def small(channels, classes):

@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
-import safetensors.torch
 import tifffile
 import timm
 import torch
 import zarr
 from reference import assert_exact
-from tasks import scene, write_task
+from tasks import saved_backbone, scene, write_task
 from torch.nn import functional
 
 import patchsweep as ps
@@ -30,21 +29,9 @@ PLAIN = Colours(np.eye(3), np.zeros(3), False)
 IMAGE, SCRIBBLES, TRUTH = scene(0, (70, 90))
 
 
-def saved(folder, name, **options):
-    torch.manual_seed(0)
-    net = timm.create_model(name, **options)
-    net.train()(torch.randn(4, 3, 64, 64))  # gives the batch norms statistics
-    for parameter in net.parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    config = {"architecture": name, "model_args": options, "pretrained_cfg": net.pretrained_cfg}
-    (folder / "config.json").write_text(json.dumps(config))
-    safetensors.torch.save_file(net.state_dict(), folder / "model.safetensors")
-    return str(folder)
-
-
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    return saved(tmp_path_factory.mktemp("trunk"), "resnet18", channels=(16, 16, 32, 32))
+    return saved_backbone(tmp_path_factory.mktemp("trunk"), "resnet18", channels=(16, 16, 32, 32))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -61,7 +48,7 @@ def model(tiny):
 
 @pytest.mark.parametrize("name", ["resnet18", "test_convnext"])
 def test_the_trunk_equals_timms_at_another_size(name, tmp_path):
-    trunk, images = load_trunk(saved(tmp_path, name), PLAIN), torch.randn(1, 3, 64, 192)
+    trunk, images = load_trunk(saved_backbone(tmp_path, name), PLAIN), torch.randn(1, 3, 64, 192)
     net = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, features_only=True).eval()
     by_size = {each.shape: each for each in maps_at(trunk, images, taps_of(trunk))}  # the last of each stage
     for expected in net(functional.interpolate(images, (96, 288), mode="bilinear")):
@@ -207,7 +194,7 @@ def test_backbones_that_cannot_serve_are_refused(tmp_path, monkeypatch):
         with pytest.raises(ps.Error, match=cause):
             ps.train(IMAGE, SCRIBBLES, **options)
     with pytest.raises(ps.Error, match=r"without seams.*whole image"):
-        ps.train(IMAGE, SCRIBBLES, backbone=saved(tmp_path, "test_efficientnet"))
+        ps.train(IMAGE, SCRIBBLES, backbone=saved_backbone(tmp_path, "test_efficientnet"))
 
     def fail(*_, **__):
         raise ConnectionError("no route")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from patchsweep.graph.dense import densify
     from patchsweep.learn.convert import convert
     from patchsweep.learn.demo import demo
+    from patchsweep.learn.export import export
     from patchsweep.learn.features import features
     from patchsweep.learn.inspection import inspect
     from patchsweep.learn.metrics import evaluate
@@ -43,6 +44,7 @@ __all__ = [
     "demo",
     "densify",
     "evaluate",
+    "export",
     "features",
     "inspect",
     "load_torch7",
@@ -69,6 +71,7 @@ _MODULES = {
     "demo": "learn.demo",
     "densify": "graph.dense",
     "evaluate": "learn.metrics",
+    "export": "learn.export",
     "features": "learn.features",
     "inspect": "learn.inspection",
     "load_torch7": "formats.torch7",

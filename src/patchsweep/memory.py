@@ -14,8 +14,10 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _LARGEST_ON_HEAP = -1, -3, 1 << 25  # glibc's
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
-def parse_memory(memory: Any) -> int:
-    """Bytes, from a number or from text such as "2GB" or "512 MiB"."""
+def parse_memory(memory: Any) -> int | None:
+    """Bytes, from a number or from text such as "2GB" or "512 MiB". None stays."""
+    if memory is None:
+        return None
     if not isinstance(memory, str):
         return whole_number("memory", int(memory) if isinstance(memory, float) and memory.is_integer() else memory)
     match = re.fullmatch(r"\s*([0-9]{1,18}(?:\.[0-9]*)?)\s*(?:([kmgt])(i?))?b?\s*", memory.lower())

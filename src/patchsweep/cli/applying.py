@@ -1,4 +1,4 @@
-"""The commands that run a model over images, and score the result."""
+"""The commands that run a model over images, score the result, and export a model."""
 
 import functools
 import json
@@ -14,6 +14,7 @@ from patchsweep.cli import options, tables
 from patchsweep.cli.options import (
     AnyPixelSize,
     Classes,
+    Device,
     Ignore,
     Images,
     Layer,
@@ -22,6 +23,7 @@ from patchsweep.cli.options import (
     Memory,
     ModelFile,
     Overwrite,
+    Precision,
     Scheduler,
     Scribbles,
     Stack,
@@ -44,6 +46,8 @@ def predict(
     areas: Annotated[bool, typer.Option("--areas", help="Also write a CSV of each class's area.")] = False,
     any_pixel_size: AnyPixelSize = False,
     memory: Memory = None,
+    device: Device = None,
+    precision: Precision = None,
     scheduler: Scheduler = None,
     overwrite: Overwrite = False,
     **reading: Any,
@@ -52,6 +56,7 @@ def predict(
     wanted: dict[str, Any] = {"where": where, "probabilities": probabilities, "uncertainty": uncertainty}
     wanted |= {"areas": areas, "overwrite": overwrite}
     sweep: dict[str, Any] = {"stride": options.whole_numbers("stride", stride), "memory": memory, "client": scheduler}
+    sweep |= {"device": device, "precision": precision}
     work = functools.partial(ps.predict, **wanted, **sweep, **reading, stack=stack, any_pixel_size=any_pixel_size)
     _over_images(work, model, images, out, "Labelled", "labels")
 
@@ -71,6 +76,8 @@ def features(
     preprocessed: Annotated[bool, typer.Option("--preprocessed", help="Also store the network's input.")] = False,
     any_pixel_size: AnyPixelSize = False,
     memory: Memory = None,
+    device: Device = None,
+    precision: Precision = None,
     scheduler: Scheduler = None,
     overwrite: Overwrite = False,
     **reading: Any,
@@ -78,7 +85,7 @@ def features(
     """Write each image's features to a Zarr group, and draw them."""
     labels: dict[str, Any] = {"where": where, "levels": levels, "ignore": ignore, "inside": inside}
     sweep: dict[str, Any] = {"layer": layer, "stride": options.whole_numbers("stride", stride), "memory": memory}
-    sweep |= {"client": scheduler, "any_pixel_size": any_pixel_size}
+    sweep |= {"client": scheduler, "any_pixel_size": any_pixel_size, "device": device, "precision": precision}
     work = functools.partial(
         ps.features, **labels, **sweep, stack=stack, **reading, preprocessed=preprocessed, overwrite=overwrite
     )
@@ -136,3 +143,16 @@ def evaluate(
     else:
         tables.show_score(score)
         tables.show_confusion(score)
+
+
+def export(
+    model: ModelFile,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The .onnx file to write.")],
+    features: Annotated[bool, typer.Option("--features", help="Give features, even if there are classes.")] = False,
+    layer: Layer = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the dense model as ONNX, preprocessing included, and check it on ONNX Runtime."""
+    result = ps.export(model, out, features=features, layer=layer, overwrite=overwrite)
+    tables.say(f"{out} takes {result.takes}, and gives {' and '.join(result.outputs)}")
+    tables.say(f"On ONNX Runtime it differs from patchsweep by {result.error:.0e} of the largest value")

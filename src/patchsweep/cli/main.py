@@ -6,7 +6,7 @@ import typer
 
 import patchsweep as ps
 from patchsweep.cli import tables
-from patchsweep.cli.applying import evaluate, features, predict
+from patchsweep.cli.applying import evaluate, export, features, predict
 from patchsweep.cli.feeding import inspect, pack
 from patchsweep.cli.training import convert, demo, pretrain, train
 
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, train, predict, evaluate, features, convert, pack, pretrain, inspect):
+for command in (demo, train, predict, evaluate, features, convert, export, pack, pretrain, inspect):
     app.command()(command)
 
 

@@ -21,6 +21,8 @@ Ignore = Annotated[
 Classes = Annotated[str | None, typer.Option(metavar="NAMES", help="'sky,road' in order of value, or '1=sky,4=road'.")]
 Stack = Annotated[bool, typer.Option("--stack", help="A folder holds the slices of one volume.")]
 Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="Such as 2GB.  [default: 4GB]")]
+Device = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="[default: a CUDA card, if there is one]")]
+Precision = Annotated[str | None, typer.Option(metavar="float32|bfloat16|tf32", help="Only the first is exact.")]
 Stride = Annotated[str, typer.Option(metavar="N", help="Keep the pixels 0, N, 2N and so on.")]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")]
 AnyPixelSize = Annotated[bool, typer.Option("--any-pixel-size", help="Accept another pixel size than in training.")]

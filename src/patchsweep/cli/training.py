@@ -10,6 +10,7 @@ from patchsweep.cli import options, tables
 from patchsweep.cli.options import (
     Classes,
     Colour,
+    Device,
     Ignore,
     Images,
     Layer,
@@ -74,6 +75,7 @@ def train(
     augment: Annotated[str, typer.Option(metavar="all|mirror|none", help="'mirror' suits scenes with an up.")] = "all",
     holdout: Annotated[float, typer.Option(help="The share of the labels that is kept for the score.")] = 0.1,
     memory: Memory = None,
+    device: Device = None,
     overwrite: Overwrite = False,
     **reading: Any,
 ) -> None:
@@ -105,6 +107,7 @@ def train(
             augment=augment,
             holdout=holdout,
             memory=memory,
+            device=device,
             out=out,
             overwrite=overwrite,
             observer=observer,
@@ -132,6 +135,7 @@ def pretrain(
     stack: Stack = False,
     spacing: Spacing = None,
     preview: Annotated[Path | None, typer.Option(help="A .png or .tga file for reconstructions.")] = None,
+    device: Device = None,
     overwrite: Overwrite = False,
     **reading: Any,
 ) -> None:
@@ -150,7 +154,15 @@ def pretrain(
     data: dict[str, Any] = sizes | {"stack": stack, **reading, "spacing": options.spacing(spacing)}
     with display.TrainingDisplay() as observer:
         model = ps.pretrain(
-            source, out, **budget, **method, **data, preview=preview, overwrite=overwrite, observer=observer
+            source,
+            out,
+            **budget,
+            **method,
+            **data,
+            preview=preview,
+            device=device,
+            overwrite=overwrite,
+            observer=observer,
         )
     tables.say(f"RMSE {model.training['rmse']:.4f} on {tables.count(model.training['held_out'], 'held-out record')}")
     tables.say(f"The model is in {out}")

@@ -1,10 +1,12 @@
 """Run the record kernel for one layout of records and one set of options."""
 
+import functools
 import struct
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from patchsweep.geometry import Shape, dense_strides, power_of_two
 from patchsweep.kernels.memory import dense_tensor
@@ -16,6 +18,16 @@ from patchsweep.preprocess import COLOURS
 _MOST_TOGETHER = 4  # channels that one vector may interleave
 _RECYCLED_FROM = 1 << 20  # bytes; the C library lets dropped batches pile up
 _VALUES_A_THREAD = 1 << 15
+
+
+def resized(images: torch.Tensor, size: Shape) -> torch.Tensor:
+    """PyTorch has antialiasing only for two axes at a time."""
+    count, channels = images.shape[:2]
+    resize = functools.partial(functional.interpolate, mode="bilinear", antialias=True)
+    planes = resize(images.flatten(1, -3), size[-2:])
+    if len(size) == 3:
+        planes = resize(planes.reshape(count, channels, images.shape[2], -1), (size[0], planes[0, 0].numel()))
+    return planes.reshape(count, channels, *size).contiguous()
 
 
 class Assembler:

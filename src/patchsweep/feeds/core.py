@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from patchsweep import devices
 from patchsweep.errors import ArgumentError, whole_number
 from patchsweep.feeds.order import keys, permute
 from patchsweep.geometry import ceil_div
@@ -42,9 +43,9 @@ class Feed(abc.ABC, Generic[Batch]):
     """
 
     def __init__(
-        self, items: int, batch_size: int, seed: int, train: bool, rank: int, world_size: int, threads: int
+        self, items: int, batch_size: int, seed: int, train: bool, rank: int, world_size: int, threads: int, device: Any
     ) -> None:
-        self.items, self.train = items, train
+        self.items, self.train, self.device = items, train, devices.pick(device)
         self.batch_size, self.seed = whole_number("batch_size", batch_size), whole_number("seed", seed, 0)
         self.rank, self.world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size)
         self.threads = whole_number("threads", threads, 0)
@@ -62,8 +63,12 @@ class Feed(abc.ABC, Generic[Batch]):
         """One row for each item that holds all that is random about it. It reads no pixels."""
 
     @abc.abstractmethod
-    def _assemble(self, job: Any, /) -> Batch:
-        """A new batch, by default from such rows. It may run on any thread."""
+    def _assemble(self, job: Any, /) -> Any:
+        """A new batch in this machine's memory, by default from such rows. It may run on any thread."""
+
+    def _deliver(self, batch: Any, /) -> Batch:
+        """On the device. This runs on the caller's thread, whose stream is the one that must wait for it."""
+        return devices.upload(batch, self.device)
 
     def __len__(self) -> int:
         return ceil_div(len(self._share), self.batch_size)
@@ -80,7 +85,7 @@ class Feed(abc.ABC, Generic[Batch]):
         """The first batch of the next `iter()`, which does not move the feed on."""
         if not len(self):
             raise ArgumentError(f"rank={self.rank} has no share of {self.items} items")
-        return self._assemble(next(self._jobs(self._blocks(*self._next_start()))))
+        return self._deliver(self._assemble(next(self._jobs(self._blocks(*self._next_start())))))
 
     def _items_at(self, places: range, epoch: int) -> np.ndarray:
         """Those at these places of an epoch's order."""
@@ -105,7 +110,7 @@ class Feed(abc.ABC, Generic[Batch]):
         for done, batch in enumerate(batches, first + 1):
             if self._position[0] == epoch:  # an older iterator does not move the feed back
                 self._position = (epoch, done)
-            yield batch
+            yield self._deliver(batch)
 
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("items", "batch_size", "train", "world_size")}

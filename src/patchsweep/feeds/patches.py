@@ -44,6 +44,7 @@ class PatchFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
         scales: gives (B, len(scales), C, *patch), with a patch of each box-averaged scale.
         stack, reading: as in `train`. Of images that would take over 8 GB, only the labels' surroundings are held.
         threads: how many assemble batches ahead of the caller. It does not change the stream.
+        device: where the batches go. By default a CUDA card if there is one, which `feed.device` tells.
 
     >>> scribbles = np.zeros((20, 20), int)
     >>> scribbles[3, 2:5], scribbles[15, 9] = 7, 9
@@ -71,6 +72,7 @@ class PatchFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
         rank: int = 0,
         world_size: int = 1,
         threads: int = 1,
+        device: Any = None,
         **reading: Unpack[Reading],
     ) -> None:
         data = LabelledImages.load(
@@ -83,7 +85,7 @@ class PatchFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
         self._sampler = PixelSampler(data, balance if train else 0)
         self._pyramid = Pyramid(data, factors, preprocess)
         self._axes, self._signs = symmetries(augment if train else "none", len(self.patch))
-        super().__init__(len(self._sampler), batch_size, seed, train, rank, world_size, threads)
+        super().__init__(len(self._sampler), batch_size, seed, train, rank, world_size, threads, device)
 
     def _pick(self, items: np.ndarray, epoch: int) -> np.ndarray:
         labels, pixels = self._sampler.draw(items, (self.seed, epoch) if self.train else None)

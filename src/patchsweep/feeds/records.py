@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from patchsweep import devices
 from patchsweep.errors import ArgumentError, whole_number
-from patchsweep.feeds.assembly import Assembler
+from patchsweep.feeds.assembly import Assembler, resized
 from patchsweep.feeds.core import Feed, prefetched
 from patchsweep.feeds.order import choices
+from patchsweep.feeds.resident import Resident
 from patchsweep.formats.records import Records
 from patchsweep.geometry import per_axis, show_shape
 from patchsweep.kernels.memory import Recycler
@@ -46,6 +48,7 @@ class RecordFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
         one_hot: give float32 (B, classes).
         memory: bytes, or text such as "2GB". Files that are larger are read in blocks, for the same stream.
         threads: how many assemble batches ahead of the caller. With 0, PyTorch's threads do when it asks.
+        device: as in `PatchFeed`. Records that take at most a quarter of a card's free memory stay on it.
 
     >>> records = Records.from_arrays(np.full((5, 3, 8, 8), 51, np.uint8), [0, 1, 1, 0, 1])
     >>> [(images.shape, round(images.mean().item(), 3)) for images, _ in RecordFeed(records, 4, pad=2, flip=True)]
@@ -74,12 +77,13 @@ class RecordFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
         channels_last: bool = False,
         memory: int | str | None = None,
         threads: int = 0,
+        device: Any = None,
     ) -> None:
         if not isinstance(records, Records):
             raise ArgumentError(
                 f"records must come from Records.open or from_arrays, not be a {type(records).__name__}"
             )
-        super().__init__(len(records), batch_size, seed, train, rank, world_size, threads)
+        super().__init__(len(records), batch_size, seed, train, rank, world_size, threads, device)
         self.records, self._one_hot, self._channels_last, self._grey = records, one_hot, channels_last, grey
         self._size = records.shape[1:] if size is None else per_axis("size", size, len(records.shape) - 1)
         pad, cutout = whole_number("pad", pad, 0), whole_number("cutout", cutout, 0)
@@ -93,7 +97,8 @@ class RecordFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
             raise ArgumentError(f"one_hot needs labels, but {records.name} has none")
         self._pad, self._flip, self._cutout, self._border = pad * train, bool(flip and train), cutout * train, border
         self.statistics = self._statistics(normalise, mean, std)
-        self._plan_reads(DEFAULT_MEMORY if memory is None else parse_memory(memory))
+        self._plan_reads(parse_memory(memory) or DEFAULT_MEMORY)
+        self._is_resident = self.device != devices.CPU and Resident.fits(records, self.device)
 
     def _statistics(self, normalise: bool, mean: Any, std: Any) -> Preprocess:
         if normalise and (mean is not None or std is not None):
@@ -118,7 +123,7 @@ class RecordFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
             self._batches_at_once = max(room // 4 // (records.layout.pitch + _BOOKKEEPING) // self.batch_size, 1)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_assemblers"}
+        return {name: value for name, value in vars(self).items() if name not in ("_assemblers", "_resident")}
 
     @functools.cached_property
     def _assemblers(self) -> list[Assembler]:
@@ -132,20 +137,27 @@ class RecordFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
         resized = np.empty((1, first.shape[0], *self._size), np.float32)
         return [first, Assembler(resized, 1, self._pad, self._border, False, *options)]
 
+    @functools.cached_property
+    def _resident(self) -> Resident:
+        options = self._size, self._pad, self._border, self._grey, self._cutout, self.statistics, self._channels_last
+        return Resident(self.records, self.device, *options)
+
     def _pick(self, items: np.ndarray, epoch: int) -> np.ndarray:
-        """A `Pick` for each, with its record's stored number in place of the address."""
+        """A `Pick` for each, with its record's number in place of the address."""
         flat = (1,) * (3 - len(self._size))
         shifts, holes = [2 * self._pad + 1] * len(self._size), [side - self._cutout + 1 for side in self._size]
         bounds = 1, *flat, *shifts, 1 + self._flip, *flat, *(holes if self._cutout else [1] * len(holes))
         picks = choices(items, bounds, self.seed, epoch, 3)
-        picks[:, 0] = self.records.stored_numbers(items)
+        picks[:, 0] = items
         picks[:, 1 + len(flat) : Pick._fields.index("flip")] -= self._pad
         return picks
 
     def _locate(self, picks: np.ndarray) -> _Job:
         """Turn the numbers into addresses, in the mapped files or else in a block that is read now."""
-        records, numbers, layout = self.records, picks[:, 0], self.records.layout
+        records, numbers, layout = self.records, self.records.stored_numbers(picks[:, 0]), self.records.layout
         labels = records.stored_labels[numbers].astype(np.int64)
+        if self._is_resident:
+            return _Job(picks, labels, None)
         if self._window_bytes is None:
             memory: Any = [segment.rows for segment in records.segments]
             bases = [rows.ctypes.data for rows in memory] - records.starts[:-1] * layout.pitch
@@ -165,19 +177,17 @@ class RecordFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
             del block
 
     def _assemble(self, job: _Job) -> tuple[torch.Tensor, torch.Tensor]:
-        *before, last = self._assemblers
-        picks, labels = job.picks, torch.from_numpy(job.labels.copy())
+        """Of resident records, it gives only the picks."""
+        labels = torch.from_numpy(job.labels.copy())
+        labels = functional.one_hot(labels, len(self.records.classes)).float() if self._one_hot else labels
+        if self._is_resident:
+            return torch.from_numpy(job.picks), labels
+        picks, (*before, last) = job.picks, self._assemblers
         if before:
-            resized = self._resized(before[0](picks * np.eye(1, picks.shape[1], dtype=int), not self.threads))
-            picks[:, 0] = resized.data_ptr() + np.arange(len(picks)) * resized[0].nbytes
-        images = last(picks, not self.threads)
-        return images, functional.one_hot(labels, len(self.records.classes)).float() if self._one_hot else labels
+            images = resized(before[0](picks * np.eye(1, picks.shape[1], dtype=int), not self.threads), self._size)
+            picks[:, 0] = images.data_ptr() + np.arange(len(picks)) * images[0].nbytes
+        return last(picks, not self.threads), labels
 
-    def _resized(self, images: torch.Tensor) -> torch.Tensor:
-        """PyTorch has antialiasing only for two axes at a time."""
-        count, channels = images.shape[:2]
-        resize = functools.partial(functional.interpolate, mode="bilinear", antialias=True)
-        planes = resize(images.flatten(1, -3), self._size[-2:])
-        if len(self._size) == 3:
-            planes = resize(planes.reshape(count, channels, images.shape[2], -1), (self._size[0], planes[0, 0].numel()))
-        return planes.contiguous()
+    def _deliver(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        images, labels = super()._deliver(batch)
+        return self._resident(images) if self._is_resident else images, labels

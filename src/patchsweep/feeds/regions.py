@@ -57,6 +57,7 @@ class RegionFeed(Feed[RegionBatch]):
         target_weights: multiply dx, dy, dw and dh.
         train: False gives each image once, in order and unflipped, with the same regions in every epoch.
         threads: how many assemble batches ahead of the caller. By default PyTorch's number, up to 8.
+        device: as in `PatchFeed`.
     """
 
     def __init__(
@@ -82,11 +83,12 @@ class RegionFeed(Feed[RegionBatch]):
         rank: int = 0,
         world_size: int = 1,
         threads: int | None = None,
+        device: Any = None,
     ) -> None:
         if not isinstance(dataset, BoxDataset):
             raise ArgumentError(f"dataset must come from BoxDataset.open, not be a {type(dataset).__name__}")
         threads = min(torch.get_num_threads(), 8) if threads is None else threads
-        super().__init__(len(dataset), batch_size, seed, train, rank, world_size, threads)
+        super().__init__(len(dataset), batch_size, seed, train, rank, world_size, threads, device)
         self.dataset, self._regions = dataset, whole_number("regions", regions, self.batch_size)
         self._sampler, self._flips = Sampler(foreground, foreground_iou, background_iou), bool(flip and train)
         self._short_sides = [whole_number("short_side", side) for side in np.ravel(short_side).tolist() or [0]]

@@ -162,6 +162,11 @@ def cropped(pixels: Array, region: Region, step: Shape | None = None) -> Any:
     return picked(pixels, dict(enumerate(spans, -len(region.start))))
 
 
+def thinned(pixels: Array, region: Region, stride: Shape) -> Any:
+    """A region of the image that keeps the pixels 0, stride, 2 * stride and so on."""
+    return cropped(pixels, region.scaled(stride).intersect(Region.of(pixels.shape[-len(stride) :])), stride)
+
+
 def arranged(pixels: Array, order: Sequence[int | None], at: Mapping[int, int] | None = None) -> Any:
     """These axes in this order, where None is a new one. Each of the others stays at its index in `at`, or at 0."""
     kept, fixed = [axis for axis in order if axis is not None], at or {}

@@ -36,16 +36,16 @@ class Stage:
 
     folder: Path
 
-    def _mark(self, block: Region) -> Path:
-        return self.folder / f"{'-'.join(map(str, block.start))}.done"
+    def file(self, block: Region, ending: object) -> Path:
+        return self.folder / f"{'-'.join(map(str, block.start))}.{ending}"
 
     def finish(self, block: Region, written: Iterable[Path]) -> None:
         sizes = {path.relative_to(self.folder).as_posix(): path.stat().st_size for path in written}
-        self._mark(block).write_text(json.dumps(sizes))
+        self.file(block, "done").write_text(json.dumps(sizes))
 
     def has(self, block: Region) -> bool:
         try:
-            sizes = json.loads(self._mark(block).read_bytes())
+            sizes = json.loads(self.file(block, "done").read_bytes())
             return all((self.folder / name).stat().st_size == size for name, size in sizes.items())
         except (OSError, ValueError):
             return False
@@ -55,7 +55,7 @@ class Claim:
     """The right to write an output. Blocks of any other `run` are dropped when this one first needs a stage."""
 
     def __init__(self, output: Path, run: Any) -> None:
-        self.output, self._root = output, _hidden(output, "unfinished")
+        self._root = _hidden(output, "unfinished")
         self._own, self.found_other = self._root / _hashed(run), False
 
     def stage(self, image: str, *layout: Any) -> Stage:

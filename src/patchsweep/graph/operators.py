@@ -69,7 +69,7 @@ def _cut(x: Tensor, *slices: slice) -> Tensor:
     return x[:, :, *slices]
 
 
-def _shifted(node: Node, x: Tensor) -> list[Tensor]:
+def shifted(node: Node, x: Tensor) -> list[Tensor]:
     """One view of `x` for each cell of the node's window."""
     window, size = node.window, _output_size(node, x)
     corners = (times(cell, window.dilation) for cell in itertools.product(*map(range, window.kernel)))
@@ -166,9 +166,9 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "prelu": lambda node, x: functional.prelu(x, node.tensors["weight"]),
     "channelwise": lambda node, x: CHANNELWISE[node.options["function"]](x, **node.options["arguments"]),
     "concat": lambda node, *parts: torch.cat(parts, 1),
-    "crop": lambda node, x: _shifted(node, x)[0],
+    "crop": lambda node, x: shifted(node, x)[0],
     "select": lambda node, x: x[:, node.options["channels"]],
-    "unfold": lambda node, x: torch.stack(_shifted(node, x), 2).flatten(1, 2),
+    "unfold": lambda node, x: torch.stack(shifted(node, x), 2).flatten(1, 2),
     "pad": _pad,
     "spread": _spread,
     "shuffle": _shuffle,

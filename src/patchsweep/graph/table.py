@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from patchsweep.geometry import Region, Shape
+from patchsweep.geometry import Region, Shape, times
 
 MOST_VALUES = 1 << 28  # in one patch, and in all of its maps together if a model file is to hold them
 
@@ -37,6 +37,10 @@ class Window:
         axes = zip(size, self.stride, self.kernel, self.dilation, strict=True)
         span = [(count - 1) * stride + (kernel - 1) * dilation + 1 for count, stride, kernel, dilation in axes]
         return Region.of(span, self.offset)
+
+    def under(self, outputs: Region) -> Region:
+        """The inputs that these outputs depend on."""
+        return self.reads(outputs.shape).relative_to([-start for start in times(outputs.start, self.stride)])
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p
 
 
 @functools.cache
-def _worker(thread: int, process: int) -> ThreadPoolExecutor:
-    """Each number keeps its thread, and so its cache. A forked child is another process, and gets threads anew."""
+def worker(thread: int | str, process: int) -> ThreadPoolExecutor:
+    """Each name keeps its thread, and so its cache. A forked child is another process, and gets threads anew."""
     return ThreadPoolExecutor(1, f"patchsweep-{thread}")
 
 
@@ -31,7 +31,7 @@ def share(work: Callable[[int, int], None], threads: int) -> None:
     team[0, 0], address = threads, team.ctypes.data
     if threads == 1:
         return work(0, address)
-    others = [_worker(thread, os.getpid()).submit(work, thread, address) for thread in range(1, threads)]
+    others = [worker(thread, os.getpid()).submit(work, thread, address) for thread in range(1, threads)]
     try:
         work(0, address)
         for other in others:

@@ -74,9 +74,9 @@ def draw_batch(feed: Any, out: files.PathLike | None, overwrite: bool) -> np.nda
     if out is not None:
         writers.check_format(out := Path(out), np.dtype(np.uint8))
         files.refuse_to_replace(out, overwrite or writers.read_note(out) == _NOTE)
-    batch: Any = feed.peek()
+    batch: Any = [tensor.cpu() for tensor in feed.peek()]
     if isinstance(feed, RegionFeed):
-        picture = _regions(feed, batch)
+        picture = _regions(feed, RegionBatch(*batch))
     else:
         images, labels = (tensor.numpy() for tensor in batch)
         names = feed.classes.names if isinstance(feed, PatchFeed) else (*feed.records.classes, "")

@@ -6,7 +6,7 @@ network keeps its strides across it.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -46,8 +46,7 @@ def _turned(sizes: Shape) -> Shape:
     return (*sizes[:-2], sizes[-1], sizes[-2])
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """Windows of one shape S, and the K labelled pixels in them."""
 
     pixels: torch.Tensor  # (scales * B, C, *(S + patch - 1))

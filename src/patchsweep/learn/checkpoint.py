@@ -16,7 +16,9 @@ _KEY = "patchsweep-checkpoint"
 
 
 def write(path: Path, progress: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    copies = {name: tensor.detach().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    copies = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+    }
     description = {"format_version": FORMAT_VERSION, "progress": progress, "checksum": checksum(progress, copies)}
     with files.writing(path) as (partial,):
         partial.write_bytes(safetensors.torch.save(copies, {_KEY: json.dumps(description)}))

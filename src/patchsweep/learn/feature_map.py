@@ -30,11 +30,8 @@ class FeatureMap:
     def _placed(self, block: Region) -> Region:
         return Region.of(block.shape, plus(block.start, self.region.start))
 
-    def _thinned(self, pixels: Array, region: Region) -> Array:
-        return lazy.cropped(pixels, region.scaled(self.stride).intersect(Region.of(pixels.shape[1:])), self.stride)
-
     def _sample_file(self, block: Region) -> Path:
-        return self.stage.folder / f"{'-'.join(map(str, block.start))}.sample"
+        return self.stage.file(block, "sample")
 
     def _read(self, sweeper: Sweeper, block: Region) -> Array:
         return sweeper.read(self.pixels, self._placed(block))
@@ -42,7 +39,7 @@ class FeatureMap:
     def _compute(self, sweeper: Sweeper, block: Region, pixels: Array, advance: Advance) -> np.ndarray:
         values = sweeper.block(pixels, self._placed(block), self.cut, advance)
         if pixels.dtype.kind == "f":
-            values[:, missing(self._thinned(pixels, self._placed(block))[...])] = np.nan
+            values[:, missing(lazy.thinned(pixels, self._placed(block), self.stride)[...])] = np.nan
         return values
 
     def _write(self, block: Region, values: np.ndarray) -> None:
@@ -59,7 +56,9 @@ class FeatureMap:
 
     def picture(self) -> FeaturePicture:
         sample = np.concatenate([np.fromfile(self._sample_file(block), np.float32) for block in self.cut])
-        picture = FeaturePicture(self._thinned(self.pixels, self.region), sample.reshape(-1, self.array.shape[0]))
+        picture = FeaturePicture(
+            lazy.thinned(self.pixels, self.region, self.stride), sample.reshape(-1, self.array.shape[0])
+        )
         step = (picture.step,) * len(self.stride)
         for block in Region.of(self.region.shape).tiles(times(self.array.chunks[1:], step)):
             if picture.shows(places := block.thinned(step)):

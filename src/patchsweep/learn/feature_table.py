@@ -54,9 +54,6 @@ class FeatureTable:
     cut: Cut
     stage: Stage
 
-    def _file(self, block: Region, part: object) -> Path:
-        return self.stage.folder / f"{'-'.join(map(str, block.start))}.{part}"
-
     def _read(self, sweeper: Sweeper, block: Region) -> Any:
         """The crop that the block's labels need is an image of its own, with the same patches at every scale."""
         codes, where = self.codes[block.index], np.zeros(block.shape, bool)
@@ -79,7 +76,7 @@ class FeatureTable:
         """Boxes finish in any order, and scale after scale. A file for each scale puts their rows in order."""
         partials = {
             path: files.partial_of(path)
-            for path in map(functools.partial(self._file, block), ("entries", *range(len(self.scales))))
+            for path in map(functools.partial(self.stage.file, block), ("entries", *range(len(self.scales))))
         }
         with contextlib.ExitStack() as stack:
             listed, *rows = (stack.enter_context(partial.open("wb")) for partial in partials.values())
@@ -104,12 +101,12 @@ class FeatureTable:
         return Work(self._read, self._compute, self._write)
 
     def _entries(self, block: Region, first: int = 0, count: int = -1) -> np.ndarray:
-        return np.fromfile(self._file(block, "entries"), _ENTRY, count, offset=first * _ENTRY.itemsize)
+        return np.fromfile(self.stage.file(block, "entries"), _ENTRY, count, offset=first * _ENTRY.itemsize)
 
     def _rows(self, block: Region, first: int, count: int) -> np.ndarray:
         width = self.features // len(self.scales)
         scales = (
-            np.fromfile(self._file(block, n), "f4", count * width, offset=4 * first * width)
+            np.fromfile(self.stage.file(block, n), "f4", count * width, offset=4 * first * width)
             for n in range(len(self.scales))
         )
         return np.hstack([each.reshape(-1, width) for each in scales])
@@ -118,7 +115,7 @@ class FeatureTable:
         """The entries and rows of blocks that lie side by side, in order. Each block also gets its rows' numbers."""
         taken, share = dict.fromkeys(counts, 0), max(_MERGED_VALUES // (self.features + 8) // len(counts), 1)
         for block in counts:
-            self._file(block, "numbers").write_bytes(b"")
+            self.stage.file(block, "numbers").write_bytes(b"")
         while offers := {block: self._entries(block, n, share) for block, n in taken.items() if n < counts[block]}:
             last = min(
                 (own["place"][-1] for b, own in offers.items() if taken[b] + len(own) < counts[b]), default=np.inf
@@ -130,27 +127,27 @@ class FeatureTable:
             numbers = np.split(order.argsort() + first_row, np.cumsum([*map(len, offers.values())]))
             for (block, own), assigned in zip(offers.items(), numbers, strict=False):
                 taken[block] += len(own)
-                with self._file(block, "numbers").open("ab") as file:
+                with self.stage.file(block, "numbers").open("ab") as file:
                     file.write(assigned.data)
             first_row += len(entries)
             yield entries[order], rows[order] if len(offers) > 1 else rows
 
-    def _picture(self, counts: dict[Region, int], shown: Array) -> FeaturePicture:
+    def _picture(self, counts: dict[Region, int]) -> FeaturePicture:
         step = sum(counts.values()) // SAMPLE_ROWS + 1
         sample = [self._rows(block, row, 1) for block, count in counts.items() for row in range(0, count, step)]
         fullest = max(counts, key=counts.__getitem__, default=None)
         middle = self._entries(fullest, counts[fullest] // 2, 1)["place"] if fullest else np.empty(0, int)
         through = np.ravel(np.unravel_index(middle, self.codes.shape)).tolist()
-        return FeaturePicture(shown, np.vstack([*sample, np.empty((0, self.features), "f4")]), through)
+        return FeaturePicture(self.pixels, np.vstack([*sample, np.empty((0, self.features), "f4")]), through)
 
     def finish(self, store: FeatureStore) -> tuple[int, FeaturePicture]:
         """Write the table, and return how many rows it has."""
         counts = {
-            block: n for block in self.cut if (n := self._file(block, "entries").stat().st_size // _ENTRY.itemsize)
+            block: n for block in self.cut if (n := self.stage.file(block, "entries").stat().st_size // _ENTRY.itemsize)
         }
         size, done = self.codes.shape, 0
         table, coordinates, labels, index = store.table(sum(counts.values()), self.features, size, self.codes.dtype)
-        picture = self._picture(counts, self.pixels)
+        picture = self._picture(counts)
         for _, blocks in itertools.groupby(counts, lambda block: block.start[0]):
             for entries, rows in self._merged({block: counts[block] for block in blocks}, done):
                 rows[entries["is_missing"]] = np.nan
@@ -161,7 +158,7 @@ class FeatureTable:
             numbers = np.full(block.shape, -1, index.dtype)
             points = np.unravel_index(self._entries(block)["place"], size)
             numbers.reshape(-1)[_flat(points, [-start for start in block.start], block.shape)] = np.fromfile(
-                self._file(block, "numbers"), np.int64
+                self.stage.file(block, "numbers"), np.int64
             )
             for part in lazy.blocks(numbers, numbers.ndim, index.chunks):
                 if numbers[part.index].max() >= 0:

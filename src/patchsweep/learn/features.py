@@ -53,6 +53,8 @@ def features(
     preprocessed: bool = False,
     any_pixel_size: bool = False,
     memory: int | str | None = None,
+    device: Any = None,
+    precision: str | None = None,
     client: Any = None,
     overwrite: bool = False,
     progress: Callable[[float], None] | None = None,
@@ -69,13 +71,13 @@ def features(
         layer: the path of the layer to stop at.
         inside: leave out the pixels whose patch crosses the image's border at any scale.
         preprocessed: also store each scale of the image as the network sees it.
-        stack, stride, any_pixel_size, memory, client, reading: as in `predict`.
+        stack, stride, any_pixel_size, memory, device, precision, client, reading: as in `predict`.
     """
     if not all(isinstance(path, str | os.PathLike) for path in (images, where or "")):
         raise ArgumentError("images and where must be paths; use Model.features for arrays")
     if where is None and (levels is not None or ignore is not None):
         raise ArgumentError("levels and ignore are for the labels of --where")
-    model, images, out, choice = as_model(model), Path(images), Path(out), Choice(**reading)
+    model, images, out, choice = as_model(model).to(device, precision), Path(images), Path(out), Choice(**reading)
     stack = is_one_volume(model, images, stack, choice.axes) or (stack and not files.is_folder(images))
     if where is None:
         labels = dict.fromkeys([images] if stack else files.list_images(images))
@@ -92,7 +94,7 @@ def features(
     targets = {image: out / f"{files.stem(image)}.zarr" if into_folder else out for image in wanted}
     files.refuse_to_replace(_preview_of(targets[wanted[0]]), overwrite=True)
     levels, stride = levels and whole_number("levels", levels), per_axis("stride", stride, len(model.patch))
-    memory = None if memory is None else parse_memory(memory)
+    memory = parse_memory(memory)
 
     @functools.cache
     def sweeper_for(rank: int) -> Sweeper:
@@ -149,7 +151,7 @@ class _Job:
         """Everything that the output depends on."""
         return {
             "format_version": feature_store.FORMAT_VERSION,
-            "model": self.model.checksum,
+            "model": self.model.identity,
             "image": fingerprint(source),
             "labels": label_file and fingerprint(label_file),
             "patch": [*self.model.patch],

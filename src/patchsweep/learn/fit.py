@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from patchsweep import devices
 from patchsweep.errors import ArgumentError, Error, whole_number
 from patchsweep.learn.metrics import Score
 from patchsweep.learn.model import Model
@@ -94,15 +95,17 @@ def first_interrupt() -> Iterator[threading.Event]:
 
 
 @contextlib.contextmanager
-def fast_floats() -> Iterator[torch.dtype]:
-    """Compute in bfloat16 where the processor has instructions for it."""
-    with torch.autocast("cpu", torch.bfloat16, _has_bfloat16()):
-        yield torch.bfloat16 if _has_bfloat16() else torch.float32
+def fast_floats(device: torch.device) -> Iterator[torch.dtype]:
+    """Compute in bfloat16 where the device has instructions for it."""
+    with torch.autocast(device.type, torch.bfloat16, _has_bfloat16(device)):
+        yield torch.bfloat16 if _has_bfloat16(device) else torch.float32
 
 
 @functools.cache
-def _has_bfloat16() -> bool:
-    return bool(llvmlite.binding.get_host_cpu_features().get("avx512bf16"))
+def _has_bfloat16(device: torch.device) -> bool:
+    if device == devices.CPU:
+        return bool(llvmlite.binding.get_host_cpu_features().get("avx512bf16"))
+    return devices.has_bfloat16(device)
 
 
 def optimise(
@@ -113,14 +116,15 @@ def optimise(
     With `shares`, weights give each class that share of the loss, however its labels were drawn.
     """
     parameters = [p for p in network.train().parameters() if p.requires_grad]
-    betas, seen, weights = (0.9, settings.momentum_of_squares), torch.zeros(1), None
+    device, betas, weights = parameters[0].device, (0.9, settings.momentum_of_squares), None
+    seen, wanted = 0, None if shares is None else torch.from_numpy(shares).float().to(device)
     optimiser = torch.optim.AdamW(parameters, betas=betas, weight_decay=settings.decay, fused=True)
     began, done, recent = time.perf_counter(), 0.0, math.nan
     for step, batch in enumerate(batches, 1):
-        logits, targets = network(batch)
-        if shares is not None:
-            seen = seen + targets.bincount(minlength=len(shares))
-            weights = torch.from_numpy(shares).float() / (seen + 1)
+        logits, targets = network(devices.upload(batch, device))
+        if wanted is not None:
+            seen = seen + targets.bincount(minlength=len(wanted))
+            weights = wanted / (seen + 1)
         loss = functional.cross_entropy(logits, targets, weights)
         optimiser.zero_grad()
         loss.backward()

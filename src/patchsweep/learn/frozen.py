@@ -87,7 +87,7 @@ def frozen_lesson(
     own = np.flatnonzero(~is_held)
     own = own[targets[own].argsort(kind="stable")]
     counts = count_classes(targets[own], len(classes))
-    network = _Classifier(rows[own[:: len(own) // 50_000 + 1]], len(classes), len(trunk.patch))
+    network = _Classifier(rows[own[:: len(own) // 50_000 + 1]], len(classes), len(trunk.patch)).to(trunk.device)
 
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
         while True:
@@ -96,7 +96,9 @@ def frozen_lesson(
 
     @torch.no_grad()
     def score(_: Model) -> Score:
-        winners = torch.cat([network.head.eval()(part).argmax(1) for part in rows[is_held].split(8192)])
+        winners = torch.cat(
+            [network.head.eval()(part.to(trunk.device)).argmax(1).cpu() for part in rows[is_held].split(8192)]
+        )
         network.train()
         return Score(classes, confusion(targets[is_held], winners.numpy(), len(classes)))
 

@@ -31,7 +31,7 @@ def record(images: Sequence[Image]) -> dict[str, Any]:
     return found
 
 
-def _channels(model: "Model") -> int:
+def stored_channels(model: "Model") -> int:
     return 3 if model.preprocess.colour else len(model.preprocess.mean[0])
 
 
@@ -47,7 +47,7 @@ def as_trained(model: "Model", image: Image) -> Image:
         return with_chosen_channels(image, [*map(str, picked["chosen"])])
     if not image.may_be_channels or len(model.patch) == 3:
         return image
-    return image if _takes_grey(model) and image.shape[1] != _channels(model) else image.as_plane()
+    return image if _takes_grey(model) and image.shape[1] != stored_channels(model) else image.as_plane()
 
 
 def check_pixel_size(model: "Model", image: Image) -> None:
@@ -73,7 +73,12 @@ def check_pixel_size(model: "Model", image: Image) -> None:
 
 def conformed(model: "Model", image: Image, dtype: np.dtype) -> Array:
     """The image's measurements as the model takes them. `dtype` is that of its file."""
-    pixels, preprocess, channels, rank = image.measurements(), model.preprocess, _channels(model), len(model.patch)
+    pixels, preprocess, channels, rank = (
+        image.measurements(),
+        model.preprocess,
+        stored_channels(model),
+        len(model.patch),
+    )
     if len(pixels) == 1 < channels and not preprocess.colour and _takes_grey(model):
         pixels = lazy.mapped(lambda grey: grey.repeat(channels, 0), image.rank, pixels)
     if image.rank != rank and (rank, image.rank) != (2, 3):

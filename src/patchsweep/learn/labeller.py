@@ -10,11 +10,11 @@ import numpy as np
 from patchsweep.formats import lazy
 from patchsweep.formats.labelled import missing
 from patchsweep.formats.lazy import Array
-from patchsweep.geometry import Region, Shape, every, minus, per_axis, plus
+from patchsweep.geometry import Region, Shape, per_axis, plus
 from patchsweep.kernels.decisions import best_classes
 from patchsweep.sweep.arrays import site_for
 from patchsweep.sweep.blocks import Advance, Cut, Work
-from patchsweep.sweep.sweeper import Progress, Sweeper, counter
+from patchsweep.sweep.sweeper import Progress, counter
 
 if TYPE_CHECKING:
     from patchsweep.learn.model import Model
@@ -54,9 +54,11 @@ class Labeller:
         head, is_joined = model.head, len(model.scales) == 1
         graphs = [model.graphs[0].followed_by(head)] if head and is_joined else model.graphs
         self._head_bytes = memory // 8 if memory and head and not is_joined else 0
-        self._head = Sweeper(head, head.patch, memory=self._head_bytes or None) if head and not is_joined else None
+        self._head = (
+            model.sweeper(head, head.patch, memory=self._head_bytes or None) if head and not is_joined else None
+        )
         options: dict[str, Any] = {"scales": model.scales, "stride": self.stride, "preprocess": model.preprocess}
-        self.sweeper = Sweeper(graphs, model.patch, memory=memory, **options)
+        self.sweeper = model.sweeper(graphs, model.patch, memory=memory, **options)
 
     def for_workers(self, threads: int) -> Self:
         other = copy.copy(self)
@@ -93,10 +95,7 @@ class Labeller:
     ) -> Labelled:  # fmt: skip
         results, boxes = self.blank(block.shape, extras), [block]
         if mask is not None:
-            halo = np.floor_divide(
-                self.sweeper.under(pixels.shape, Region.of((1,) * mask.ndim, block.start)).shape, self.stride
-            )
-            found = _boxes(mask, Region.of(block.shape), tuple(halo.tolist()))
+            found = _boxes(mask, Region.of(block.shape), self.sweeper.halo(pixels.shape))
             boxes = [Region.of(box.shape, plus(box.start, block.start)) for box in found]
         advance(block.size - sum(box.size for box in boxes))
         for tile, values in self.sweeper.tiles(pixels, boxes, cut):
@@ -104,8 +103,7 @@ class Labeller:
             best = np.empty(tile.shape, np.int16)
             best_classes(scores.reshape(len(scores), -1, tile.shape[-1]), best.reshape(-1, tile.shape[-1]))
             if pixels.dtype.kind == "f":
-                last = minus(tile.scaled(self.stride).stop, minus(self.stride, (1,) * len(self.stride)))
-                best[missing(pixels[Region(tile.scaled(self.stride).start, last).index][every(self.stride)])] = -1
+                best[missing(lazy.thinned(pixels, tile, self.stride)[...])] = -1
             results["labels"][own] = best = best if mask is None else np.where(mask[own], best, -1)
             if extras:
                 scores -= scores.max(0)

@@ -87,7 +87,7 @@ def evaluate(
         predictions, pick_labels(scribbles, masks), "prediction", stack, Choice(**reading), classes, True
     )
     opened = [image for pair in matched for both in zip(pair.parts(), pair.labels, strict=True) for image in both]
-    memory = None if memory is None else parse_memory(memory)
+    memory = parse_memory(memory)
     for image in opened:
         check_room(image, memory)
     if (

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from patchsweep import devices
 from patchsweep.errors import ArgumentError, Error
 from patchsweep.formats import files, lazy
 from patchsweep.formats.classes import Classes
@@ -51,6 +52,18 @@ class Model:
     value_range: ValueRange | None = None  # of the training images, if they are known
     autoencoder: Graph | None = field(default=None, repr=False)  # from a record to its reconstruction
     training: dict[str, Any] = field(default_factory=dict)
+    device: Any = None  # this and the precision are as in `Sweeper`, and are not saved
+    precision: str = "float32"
+
+    def to(self, device: Any = None, precision: str | None = None) -> Self:
+        """The same model, to run on another device or in another precision. What is left out stays."""
+        if device is None and precision is None:
+            return self
+        precision = devices.checked_precision(precision or self.precision)
+        return replace(self, device=self.device if device is None else devices.pick(device), precision=precision)
+
+    def sweeper(self, graphs: Any, patch: Shape, **options: Any) -> Sweeper:
+        return Sweeper(graphs, patch, device=self.device, precision=self.precision, **options)
 
     @functools.cached_property
     def patch(self) -> Shape:
@@ -146,7 +159,7 @@ class Model:
 
     def feature_sweeper(self, layer: str | None = None, **options: Any) -> Sweeper:
         """A sweeper from `pixels_of` to `features`, with any of its options."""
-        return Sweeper(
+        return self.sweeper(
             self.feature_graphs(layer), self.patch, scales=self.scales, preprocess=self.preprocess, **options
         )
 
@@ -180,6 +193,11 @@ class Model:
     def checksum(self) -> str:
         """Of everything that predictions depend on."""
         return model_file.checksum(*model_file.describe(self.parts()))
+
+    @property
+    def identity(self) -> str:
+        """Outputs of the same identity are the same, on any device."""
+        return self.checksum + f" in {self.precision}" * (self.precision != "float32")
 
     def save(self, path: files.PathLike, overwrite: bool = True) -> None:
         """Write one safetensors file, whole or not at all."""

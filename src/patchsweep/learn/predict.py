@@ -55,7 +55,7 @@ class _Job:
 
     def _note(self, source: Path, where: Path | None) -> str:
         """Everything that the outputs depend on."""
-        said = {"model": self.model.checksum, "image": fingerprint(source), **self.choice.given()}
+        said = {"model": self.model.identity, "image": fingerprint(source), **self.choice.given()}
         said |= {"trained on": self.model.training["channels"]} if "channels" in self.model.training else {}
         said |= {"stride": self.stride} if max(self.stride) > 1 else {}
         said |= {"where": where if is_tissue(where) else fingerprint(where)} if where else {}
@@ -156,6 +156,8 @@ def predict(
     areas: bool = False,
     any_pixel_size: bool = False,
     memory: int | str | None = None,
+    device: Any = None,
+    precision: str | None = None,
     client: Any = None,
     overwrite: bool = False,
     progress: Callable[[float], None] | None = None,
@@ -177,13 +179,14 @@ def predict(
         areas: adds a table of each class's pixels: `areas.csv`, or `<stem>.areas.csv` for one file.
         any_pixel_size: go on even if the file's pixel size is not that of the training images.
         memory: as in `Sweeper`, but it counts reading and writing too. On a cluster it is for each worker.
+        device, precision: as in `Sweeper`.
         client: a Dask client or a scheduler's address. The workers must see the images and `out` at the same paths.
         reading: `axes`, `channels`, `level`, `series` and `time`, as in `open_image`.
     """
     if not isinstance(images, str | os.PathLike):
         raise ArgumentError("images must be a path; use Model.predict for arrays")
-    model, images, out, choice = as_model(model), Path(images), Path(out), Choice(**reading)
-    stride, memory = per_axis("stride", stride, len(model.patch)), None if memory is None else parse_memory(memory)
+    model, images, out, choice = as_model(model).to(device, precision), Path(images), Path(out), Choice(**reading)
+    stride, memory = per_axis("stride", stride, len(model.patch)), parse_memory(memory)
     extras, dtype = ("probabilities",) * probabilities + ("uncertainty",) * uncertainty, model.known_classes().dtype
     planned = plan_outputs(images, out, np.dtype(dtype), is_one_volume(model, images, stack, choice.axes), extras)
     masks = _masks(images, None if where is None else Path(where), [*planned])

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
+from patchsweep import devices
 from patchsweep.errors import ArgumentError, Error, FileError, LayerError, whole_number
 from patchsweep.feeds.records import RecordFeed
 from patchsweep.formats import files, writers
@@ -58,6 +59,7 @@ def pretrain(
     spacing: Any = None,
     preview: files.PathLike | None = None,
     overwrite: bool = False,
+    device: Any = None,
     observer: Observer | None = None,
     **reading: Unpack[Reading],
 ) -> Model:
@@ -74,7 +76,7 @@ def pretrain(
         border: leave so many pixels on each side out of the loss.
         layerwise: train one stage at a time to reconstruct the frozen stage before it.
         steps: the budget, by default 2,000. Or `seconds`, with which a run does not repeat exactly.
-        stack, spacing, reading: as in `train`. `shape` is as in `Records.open`.
+        stack, spacing, device, reading: as in `train`. `shape` is as in `Records.open`.
         preview: a .png or .tga file for inputs beside reconstructions. By default in `previews/` beside `out`.
 
     >>> images = torch.rand(20, 1, 1, 1).expand(20, 1, 8, 8).numpy()
@@ -82,6 +84,7 @@ def pretrain(
     True
     """
     check_budget(steps, seconds, seed)
+    picked = devices.pick(device)
     steps, observer = steps or (None if seconds else DEFAULT_STEPS), observer or Observer()
     border, block = whole_number("border", border, 0), whole_number("block", block)
     if code is not None and (net is not None or whole_number("code", code) > 4096):
@@ -95,17 +98,16 @@ def pretrain(
         found = Preprocess([0] * channels, [1] * channels, peak=type_peak(training.dtype))
     else:
         found = prepared.measure(training.chunks(), None, type_peak(training.dtype))
-    options: dict[str, Any] = {"mean": found.mean, "std": found.std, "channels_last": True}
+    options: dict[str, Any] = {"mean": found.mean, "std": found.std, "channels_last": True, "device": picked}
     feed = RecordFeed(training, batch_size, seed, flip=flip, **options)
     held_feed = RecordFeed(held, 2 * batch_size, train=False, **options)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with devices.training_on(picked, seed):
         autoencoder = Standard(channels, spacing, code) if net is None else Own(net, channels)
         autoencoder.to(memory_format=CHANNELS_LAST[len(size)])
         phases = phases_of(
             autoencoder, layerwise, Region.of([side - 2 * border for side in size], [border] * len(size))
         )
-        code_size = _try_out(phases, feed.peek()[0])
+        code_size = _try_out(phases, feed.peek()[0].cpu())
         # This refuses now what a model file can't hold.
         initial = _model_of(_encoder_graph(autoencoder, training), training, found)
         settings = border, layerwise, steps, seconds, batch_size, seed, flip, initial.checksum, code_size
@@ -116,7 +118,8 @@ def pretrain(
         name = hashlib.sha256(repr((settings, weights, pixels)).encode()).hexdigest()
         if out and not overwrite and (finished := earlier_run(out, name)):
             observer.skip()
-            return finished
+            return finished.to(device)
+        autoencoder.to(picked)
         run = Run(name, phases, feed, out and out.with_name(f"{out.name}.checkpoint"), overwrite)
         observer.pretraining(training, held, code_size, run.step)
         for status in run.go(steps, seconds):
@@ -129,7 +132,7 @@ def pretrain(
                     run.save()
                 observer.block(status.step, str(run.phase), rmse)
             observer.update(status)
-        model = replace(initial, graphs=(_encoder_graph(autoencoder, training),))
+        model = replace(initial, graphs=(_encoder_graph(autoencoder.cpu(), training),), device=device)
         model = _with_reconstruction(model, autoencoder, training)
     record = {"steps": run.step, "rmse": rmse, "border": border, "code_size": code_size, "held_out": len(held)}
     model = replace(model, training=record | {"run": name} | ({"spacing": [*spacing]} if len(size) == 3 else {}))

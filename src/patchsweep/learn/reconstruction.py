@@ -93,7 +93,7 @@ def measure(phase: Phase, feed: RecordFeed, most_batches: int | None = None) -> 
     total, count, shown = 0.0, 0, None
     phase.net.eval()
     for images, _ in itertools.islice(feed, most_batches):
-        both = torch.stack(phase.interiors(known(images))) * std + mean
+        both = torch.stack(phase.interiors(known(images))).cpu() * std + mean
         total, count = total + float((both[0] - both[1]).square().sum()), count + both[0].numel()
         shown = both[:, :_SHOWN] if shown is None else shown
     phase.begin()

@@ -46,6 +46,7 @@ class Task:
     freeze: bool
     memory: int | None
     seed: int
+    device: torch.device
     observer: Observer
 
 
@@ -74,7 +75,9 @@ def _hybrid_run(task: Task, start: Model, networks: Callable[[], Networks]) -> R
             task.observer.volumes(task.voxels, f"{made.depth} slices at a time")
         augment = "mirror" if task.augment == "all" and not task.voxels.has_square_pixels else task.augment
         memory = (task.memory or DEFAULT_MEMORY) // 2
-        return train_hybrid(made, start, held, task.budget, augment, not task.freeze, memory, task.seed, report)
+        return train_hybrid(
+            made, start.to(task.device), held, task.budget, augment, not task.freeze, memory, task.seed, report
+        )
 
     return run
 
@@ -96,13 +99,13 @@ def _patch_start(
     """Without a network to train, a classifier is fitted to the features of `start`."""
 
     def run(held: Holdout, report: Callable[[Status], None]) -> Result:
-        lesson = _lesson(task, network, start, held) if network else None
+        lesson = _lesson(task, network, start.to(task.device), held) if network else None
         if is_built_in and data.rank == 3:
             task.observer.volumes(task.voxels, f"patches of {show_shape(start.patch)}")
         if start.unshared:
             task.observer.unshared(start.unshared)
         memory = task.memory and task.memory // 2
-        lesson = lesson or frozen.frozen_lesson(start, held, task.seed, task.observer.features, memory)
+        lesson = lesson or frozen.frozen_lesson(start.to(task.device), held, task.seed, task.observer.features, memory)
         return fit(lesson, task.budget, report)
 
     return Start(data, start.checksum, run)
@@ -111,7 +114,7 @@ def _patch_start(
 def _lesson(task: Task, network: PixelNetwork, start: Model, held: Holdout) -> Lesson:
     data, square = held.training_data(), task.voxels.has_square_pixels
     batches = WindowBatches(data, network.initial, start.preprocess, start.scales, task.augment, task.seed, square)
-    network.to(memory_format=CHANNELS_LAST[data.rank])
+    network.to(task.device).to(memory_format=CHANNELS_LAST[data.rank])
 
     def snapshot() -> Model:
         graph, head = network.snapshot()

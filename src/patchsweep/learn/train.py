@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
-import torch
 
+from patchsweep import devices
 from patchsweep.errors import ArgumentError, FileError
 from patchsweep.feeds.windows import augmentation
 from patchsweep.formats import files, writers
@@ -64,6 +64,7 @@ def train(
     out: files.PathLike | None = None,
     overwrite: bool = False,
     memory: int | str | None = None,
+    device: Any = None,
     observer: Observer | None = None,
     **reading: Unpack[Reading],
 ) -> Model:
@@ -93,6 +94,7 @@ def train(
         out: a file to save to, with a picture of the run in `previews/`. If it holds a run on the same data and
             options, that model is returned at once.
         memory: as in `Sweeper`. Of images that don't fit in half of it, only the labels' surroundings are read.
+        device: as in `Sweeper`. On a card, a seed repeats a run only to within rounding.
         reading: `axes`, `channels`, `level`, `series` and `time`, as in `open_image`.
 
     >>> image = np.random.default_rng(0).normal(size=(64, 128)) + np.repeat([0, 3], 64)
@@ -102,6 +104,7 @@ def train(
     [1, 2]
     """
     check_budget(steps, seconds, seed)
+    picked = devices.pick(device)
     if not 0 <= holdout <= 0.5:
         raise ArgumentError(f"holdout={holdout!r} must be from 0 to 0.5")
     observer, given = (
@@ -114,7 +117,7 @@ def train(
     )
     if out is not None:
         files.refuse_to_replace(Path(out), overwrite=True)
-    memory, augment = None if memory is None else parse_memory(memory), augmentation(augment)
+    memory, augment = parse_memory(memory), augmentation(augment)
     room, known = (memory or DEFAULT_MEMORY) // 2, earlier.classes if earlier else None
     data = LabelledImages.load(images, scribbles, masks, ignore, classes, levels, stack, Choice(**reading), room, known)
     for image in data.sources:
@@ -136,9 +139,8 @@ def train(
 
     check_classes(len(data.classes))
     voxels = find_spacing(spacing, data.images, data.spacing, by_slice)
-    task = starts.Task(data, held_for, voxels, budget, augment, freeze, memory, seed, observer)
-    with torch.random.fork_rng(devices=[]), reusing_freed(room // 4):
-        torch.default_generator.manual_seed(seed)
+    task = starts.Task(data, held_for, voxels, budget, augment, freeze, memory, seed, picked, observer)
+    with devices.training_on(picked, seed), reusing_freed(room // 4):
         if earlier:
             start = starts.from_model(task, earlier, layer, scales)
         elif backbone:
@@ -151,14 +153,14 @@ def train(
         )
         if out is not None and not overwrite and (finished := earlier_run(Path(out), run)):
             observer.skip()
-            return finished
+            return finished.to(device)
         held, curve = hold_out(start.data, holdout, seed), Curve()
         observer.start(data.classes, start.data.class_counts(), len(data.sources))
         result = start.run(held, lambda status: observer.update(curve.added(status)))
     record = {"steps": result.steps, "interrupted": result.interrupted, "held_out": str(held)}
     record |= {"score": result.score and result.score.as_dict(), "run": None if result.interrupted else run}
     record |= {"spacing": [*voxels.sizes]} if sizes else {}
-    model = replace(result.model, training=record | inputs.record(data.sources) | {"curve": curve.lines})
+    model = replace(result.model, device=device, training=record | inputs.record(data.sources) | {"curve": curve.lines})
     if out is not None:
         model.save(out, overwrite)
         _draw(model, picture_of(Path(out)), overwrite)

@@ -27,7 +27,7 @@ STREAMING = 0.25  # cycles for each byte of weights that come from memory to ser
 # Rounding error as a share of the largest value is about _ERROR * noise * sqrt(channels). A tile that is `contrast`
 # times stronger than its weakest window gives that window `contrast` times the error, which must stay in _BUDGET.
 _ERROR, _BUDGET, _LEAST_CONTRAST = 2.7e-8, 6e-5, 4.0
-_MOST_CONTRAST = 64.0
+MOST_CONTRAST = 64.0
 _DEPTH_BUDGET = 1.1e-4  # errors also grow from layer to layer, so a layer may add this over the number of layers
 
 
@@ -160,7 +160,7 @@ def options(layer: FusedLayer, size: Shape, threads: int, depth: int) -> list[Op
             found.append(Option(method, cycles + idle + launch, cycles / tiles, direct_bytes, scratch))
             continue
         error = _ERROR * algorithm.noise * math.sqrt(max(layer.channels, 16))
-        contrast = min(_BUDGET / error, _MOST_CONTRAST)
+        contrast = min(_BUDGET / error, MOST_CONTRAST)
         if contrast < _LEAST_CONTRAST or error * depth > _DEPTH_BUDGET:
             continue
         weight_bytes = algorithm.products * layer.channels * vectors(layer.finishes[0].channels) * VECTOR_BYTES

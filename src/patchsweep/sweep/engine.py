@@ -1,10 +1,12 @@
 """Run plans on tiles, on this machine's processor."""
 
 import functools
+import itertools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,20 +22,11 @@ from patchsweep.kernels.threads import share
 from patchsweep.kernels.weights import PackedWeights
 from patchsweep.sweep.layout import Layout, Maps, Slot, arena_length
 from patchsweep.sweep.plan import Plan
+from patchsweep.sweep.tasks import Task
 
 _MOST_PROGRAMS = 24
 _MOST_PLANS = 8
 _BAND_BYTES = 1 << 19
-Sink = Callable[[np.ndarray, int], None]  # takes the (batch, *size, F) result while it lasts, with so many threads
-
-
-@dataclass(frozen=True)
-class Task:
-    """A tile of a graph's output, the (C, batch, *size) input that it needs, and where its result goes."""
-
-    tile: Region
-    pixels: np.ndarray
-    sink: Sink
 
 
 def _channel_first(pixels: np.ndarray) -> torch.Tensor:
@@ -131,8 +124,15 @@ class Engine:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Engine, ()  # what is prepared holds this process's addresses
 
-    def run(self, plan: Plan, tasks: Sequence[Task]) -> None:
-        """Run up to `plan.workers` tasks at once. A plan for more threads than there are gives the same values."""
+    def run(self, plan: Plan, tasks: Iterable[Task]) -> Iterator[Any]:
+        """`plan.workers` tasks at a time. A plan for more threads than there are gives the same values."""
+        remaining = iter(tasks)
+        while wave := [*itertools.islice(remaining, plan.workers)]:
+            self._run_together(plan, wave)
+            while wave:  # which frees their pixels before the next are read
+                yield wave.pop(0).finish()
+
+    def _run_together(self, plan: Plan, tasks: Sequence[Task]) -> None:
         with self._lock:
             prepared = self._prepared[plan] if plan is self._latest else self._prepare(plan)
             workers, team = (min(count, torch.get_num_threads()) for count in (len(tasks), plan.team))

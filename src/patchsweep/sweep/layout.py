@@ -83,9 +83,7 @@ class Maps:
 
     def under(self, step: Step) -> Region:
         """What the step's window covers of the node that it reads."""
-        output = self.regions[step.output]
-        reads = step.window.reads(output.shape)
-        return reads.relative_to([-start for start in times(output.start, step.window.stride)])
+        return step.window.under(self.regions[step.output])
 
     def _trace(self, read: Read, axis: int, places: np.ndarray) -> tuple[np.ndarray, np.ndarray | int]:
         """Follow places back to the stored map. Also returns bytes to add: HOLE, and a shuffled pixel's channels."""

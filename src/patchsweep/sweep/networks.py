@@ -2,10 +2,13 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
+from patchsweep import devices
 from patchsweep.errors import ArgumentError, LayerError
 from patchsweep.geometry import Region, Shape
 from patchsweep.graph.capture import DoesNotRun, capture, capture_image
@@ -17,7 +20,7 @@ from patchsweep.graph.sources import frozen, snapshot
 from patchsweep.graph.table import Graph
 from patchsweep.graph.tracer import ReadsValues
 from patchsweep.sweep.layout import Layout
-from patchsweep.sweep.planner import Planner
+from patchsweep.sweep.planner import Planner, Request
 from patchsweep.sweep.torch_batches import TorchBatches
 
 _MOST_SIZES = 16
@@ -39,6 +42,8 @@ class PatchNetwork:
     def __init__(self, net: nn.Module | Graph, channels: int, patch: Shape, repeats: Shape, method: str) -> None:
         self.channels, self.patch, self._method = channels, patch, method
         self._dense: dict[Shape, Planner] = {}
+        self._batches: dict[torch.device, Planner | TorchBatches] = {}
+        self._own_forward: Callable[..., TorchBatches] | None = None
         try:
             graph = net if isinstance(net, Graph) else snapshot(capture(net, len(repeats) or channels, patch), net)
         except DoesNotRun:
@@ -46,10 +51,10 @@ class PatchNetwork:
         except LayerError as refusal:
             assert isinstance(net, nn.Module)
             net, may_batch = frozen(net), not isinstance(refusal, ReadsValues)
-            self.batches = TorchBatches(
-                net, type(net).__name__, net.state_dict().values(), channels, patch, repeats, may_batch
-            )
-            self.features, self.unshared = self.batches.features, str(refusal)
+            options = type(net).__name__, [*net.state_dict().values()], channels, patch, repeats, may_batch
+            self._own_forward = functools.partial(TorchBatches, net, *options)
+            self._batches[devices.CPU] = batches = self._own_forward()
+            self.features, self.unshared = batches.features, str(refusal)
             return
         if len(repeats) not in (0, graph.channels):
             raise ArgumentError(f"the recipe has {len(repeats)} channels, but the network takes {graph.channels}")
@@ -65,10 +70,19 @@ class PatchNetwork:
             self._dense[stride] = Planner(rewrite(self.graph, stride), self._method)
         return self._dense[stride]
 
-    @functools.cached_property
-    def batches(self) -> Planner | TorchBatches:
+    def batches(self, request: Request) -> Planner | TorchBatches:
+        if request.device not in self._batches:
+            self._batches[request.device] = self._new_batches(request.device)
+        return self._batches[request.device]
+
+    def _new_batches(self, device: torch.device) -> Planner | TorchBatches:
+        if self._own_forward:
+            try:
+                return self._own_forward(device)
+            except DoesNotRun:  # its forward makes tensors on the processor
+                return self._batches[devices.CPU]
         planner, graph = Planner(self.graph, self._method), self.graph
-        if self._method != "auto" or not self.unshared or _suits_the_kernels(planner.layout):
+        if self._method != "auto" or not self.unshared or device != devices.CPU or _suits_the_kernels(planner.layout):
             return planner
         weights = (node.tensors for node in graph.nodes)
         return TorchBatches(functools.partial(evaluate, graph), "the network", weights, graph.channels, graph.patch)

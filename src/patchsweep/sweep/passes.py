@@ -104,7 +104,7 @@ class Pass:
         assert isinstance(self.network, PatchNetwork)
         planned = min(_rounded(patches, 2), _MOST_PLANNED_PATCHES)
         size, repeats = (planned, *[1] * len(self.size)), _rounded(patches, 2) // planned
-        return self.network.batches.plan(self._request(size, tile=None, repeats=repeats))
+        return self.network.batches(self.request).plan(self._request(size, tile=None, repeats=repeats))
 
     def _patch_cycles(self, patches: int) -> float:
         if isinstance(self.network, ImageNetwork):

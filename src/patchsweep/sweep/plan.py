@@ -9,6 +9,7 @@ from patchsweep.geometry import Shape, show_shape, shrunk
 from patchsweep.kernels.fused import tile_counts
 from patchsweep.memory import show_bytes
 from patchsweep.sweep import cost
+from patchsweep.sweep.card.cost import CardWork
 from patchsweep.sweep.layout import Layout
 
 
@@ -35,11 +36,16 @@ class Plan:
     scratch_bytes: int = 0
     pixel_cycles: float = 0.0  # outside the kernels, for each pixel of a tile's input
     cycles_unbounded: float = 0.0  # with the same tile and any amount of memory for the weights
+    card: CardWork | None = field(default=None, repr=False)  # if it runs on one
 
     @property
     def team(self) -> int:
         """The threads that work on one tile."""
         return self.threads // self.workers
+
+    @property
+    def fits(self) -> bool:
+        return self.memory <= self.budget and (not self.card or self.card.spare_bytes >= 0)
 
     @property
     def tiles(self) -> int:
@@ -56,7 +62,7 @@ class Plan:
         lines = [
             self.unshared,
             self.outline(),
-            f"threads: {self.threads}",
+            "on a card" if self.card else f"threads: {self.threads}",
             *layers,
             f"memory: {show_bytes(self.memory)}",
         ]

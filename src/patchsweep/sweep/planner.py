@@ -3,7 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
+
+from patchsweep import devices
 from patchsweep.errors import ArgumentError, LayerError
 from patchsweep.geometry import Shape, ceil_div, round_up, show_shape, shrunk
 from patchsweep.graph.operators import multiply_adds
@@ -11,6 +15,7 @@ from patchsweep.graph.table import Graph
 from patchsweep.kernels.weights import WORKING_BYTES
 from patchsweep.memory import DEFAULT_MEMORY, show_bytes
 from patchsweep.sweep import cost
+from patchsweep.sweep.card.cost import IN_FLIGHT, card_work
 from patchsweep.sweep.fuse import Step
 from patchsweep.sweep.layout import Layout, arena_length
 from patchsweep.sweep.plan import Plan
@@ -19,6 +24,7 @@ METHODS = ("auto", "direct", "winograd", "fft", "torch")
 _MOST_PLANS = 256
 _LITTLE_MEMORY = 64 * 10**6  # not worth any time to save
 _MOST_TILE_PIXELS = 1 << 23
+_PINNED = 2  # PyTorch rounds pinned memory up to a power of two
 _LEAST_HALO = 0.01  # an axis with none is cut first
 _CYCLES_PER_BYTE = 0.15  # to clear fresh memory or transform weights, spread over a few images
 _PRICES = (0, *(2.0**power for power in range(-8, 8)), 1e9)  # share of the time given up to save the whole budget
@@ -36,6 +42,9 @@ class Request:
     result_copies: int = 2  # of a tile's result, outside the arena
     pixel_copies: int = 6  # of its input: as read, padded and preprocessed
     reserved: int = 0  # bytes of the budget that the caller needs
+    precision: str = "float32"
+    device: torch.device = devices.CPU
+    card_bytes: int = 0  # the budget on the device, if that is a card
 
     @property
     def budget(self) -> int:
@@ -66,12 +75,15 @@ class Planner:
     def _choose(self, request: Request) -> Plan:
         # PyTorch's operators start threads of their own, so they can't run on several tiles at once.
         worker_counts = {1} if any(step.kind == "torch" for step in self.layout.steps) else {1, request.threads}
-        searches = [self._search(request, workers) for workers in sorted(worker_counts)]
-        if fitting := [plan for plans in searches for plan in plans if plan.memory <= request.budget]:
+        searches = [self._search(request, n) for n in ([IN_FLIGHT] if request.card_bytes else sorted(worker_counts))]
+        if fitting := [plan for plans in searches for plan in plans if plan.fits]:
             fastest = min(plan.cycles for plan in fitting)
             nearly_as_fast = (plan for plan in fitting if plan.cycles <= 1.03 * fastest)
             return min(nearly_as_fast, key=lambda plan: (max(plan.memory, _LITTLE_MEMORY), plan.cycles))
         smallest = searches[0][-1]
+        if smallest.card and smallest.card.spare_bytes < 0:
+            room = f"the {show_bytes(request.card_bytes)} that it may use of {request.device}"
+            raise ArgumentError(f"tiles of {show_shape(smallest.tile)} of this network don't fit in {room}")
         if request.memory is None:  # the default is a preference, not a promise
             return self._choose(replace(request, memory=2 * smallest.memory))
         needs = f"tiles of {show_shape(smallest.tile)} need {show_bytes(smallest.memory)}"
@@ -85,7 +97,7 @@ class Planner:
         except ArgumentError:
             raise LayerError(
                 f"{self.whole_image_layer} can't be tiled: it looks at the whole image, and one pass over"
-                f" {show_shape(self.graph.patch)} pixels needs {show_bytes(self._search(request, 1)[0].memory)},"
+                f" {show_shape(self.graph.patch)} pixels needs {show_bytes(self._search(replace(request, card_bytes=0), 1)[0].memory)},"
                 f" past memory={show_bytes(request.budget)}"
             ) from None
 
@@ -95,12 +107,38 @@ class Planner:
         for tile in _tiles(request, workers, self.layout.smallest_regions[0].shape):
             sizes = self.layout.sizes(tile)
             arena = 4 * arena_length(self.layout.allocate(sizes))
-            if workers * arena <= request.budget or request.tile or math.prod(tile) == 1:
-                plans.append(plan := self._plan_tile(request, tile, sizes, workers, arena))
-                fastest = min(fastest, plan.cycles if plan.memory <= request.budget else math.inf)
+            if workers * arena <= (request.card_bytes or request.budget) or request.tile or math.prod(tile) == 1:
+                plan_tile = self._plan_on_card if request.card_bytes else self._plan_tile
+                plans.append(plan := plan_tile(request, tile, sizes, workers, arena))
+                fastest = min(fastest, plan.cycles if plan.fits else math.inf)
                 if plan.cycles_unbounded > 1.2 * fastest:
                     break
         return plans
+
+    def _plan(self, request: Request, tile: Shape, **fields: Any) -> Plan:
+        sizes = {"size": request.size[1:], "tile": tile[1:], "patches": request.size[0], "batch": tile[0]}
+        return Plan(**sizes, threads=request.threads, budget=request.budget, layout=self.layout, **fields)  # type: ignore[arg-type]
+
+    def _plan_on_card(self, request: Request, tile: Shape, sizes: list[Shape], workers: int, _arena: int) -> Plan:
+        """This machine reads and stores tiles while the card computes others, so the slower of the two counts."""
+        nodes, count = self.graph.nodes, math.prod(shrunk(request.size, tile)) * request.repeats
+        work = card_work(self.graph, sizes, request.card_bytes, self._method, request.precision)
+        pixels, results = (math.prod(sizes[end]) * nodes[end].channels for end in (0, -1))
+        moving = cost.moving_cycles(pixels, results, 0, 0, 1)
+        cycles = count * max(work.cycles, moving) + min(work.cycles, moving)
+        copies = request.pixel_copies * pixels + request.result_copies * results + _PINNED * (pixels + results)
+        return self._plan(
+            request,
+            tile,
+            workers=workers,
+            layers=tuple((nodes[number].name, str(way)) for number, way in work.ways.items()),
+            memory=self._fixed_bytes + request.reserved + 4 * min(count, workers + 1) * copies,
+            cycles=cycles,
+            cycles_unbounded=cycles,
+            pixel_cycles=cycles / count / math.prod(sizes[0]),
+            options=(None,) * len(self.layout.steps),
+            card=work,
+        )
 
     def _options(self, step: Step, size: Shape, threads: int) -> list[cost.Option]:
         assert step.layer
@@ -141,20 +179,15 @@ class Planner:
         ways = [
             str(option.method.algorithm) if option else step.kind for step, option in zip(steps, options, strict=True)
         ]
-        return Plan(
-            size=request.size[1:],
-            tile=tile[1:],
-            patches=request.size[0],
-            batch=tile[0],
-            threads=request.threads,
+        return self._plan(
+            request,
+            tile,
             workers=workers,
             layers=tuple(zip((step.node.name for step in steps), ways, strict=True)),
             memory=fixed + held,
-            budget=budget,
             cycles=cycles + _CYCLES_PER_BYTE * (workers * arena + held),
             cycles_unbounded=fastest + count * other_cycles,
             pixel_cycles=other_cycles / math.prod(sizes[0]),
-            layout=self.layout,
             options=options,
             arena_bytes=arena,
             scratch_bytes=scratch,

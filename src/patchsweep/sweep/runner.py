@@ -1,9 +1,8 @@
 """Carry a pass out, over whole regions or at chosen pixels: read the tiles or patches, and place their results."""
 
 import functools
-import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,23 +10,19 @@ import numpy as np
 
 from patchsweep.geometry import Region, ceil_div, round_up, square_block
 from patchsweep.kernels.copies import to_planes, to_rows
-from patchsweep.sweep.engine import Engine, Sink, Task
+from patchsweep.sweep.card.engine import CardEngine
+from patchsweep.sweep.engine import Engine
 from patchsweep.sweep.networks import ImageNetwork, PatchNetwork
 from patchsweep.sweep.passes import Pass
 from patchsweep.sweep.plan import Plan
 from patchsweep.sweep.reader import Reader
-from patchsweep.sweep.sparse import Chosen
+from patchsweep.sweep.sparse import Chosen, Claim
+from patchsweep.sweep.tasks import Sink, Task
 from patchsweep.sweep.torch_batches import TorchBatches
 
 _BATCHES_A_BLOCK = 8
 _PIXELS_AT_ONCE = 1 << 17  # whose coordinates are listed
 Parts = Iterator[tuple[Region, np.ndarray]]
-
-
-def _waves(items: Iterable[Any], workers: int) -> Iterator[list[Any]]:
-    remaining = iter(items)
-    while wave := list(itertools.islice(remaining, workers)):
-        yield wave
 
 
 @dataclass(frozen=True)
@@ -36,14 +31,14 @@ class Runner:
 
     planned: Pass
     reader: Reader
-    engine: Engine
+    engine: Engine | CardEngine
 
-    def _task(self, plan: Plan, tile: Region, sink: Sink) -> Task:
+    def _task(self, plan: Plan, tile: Region, sink: Sink, finish: Callable[[], Any]) -> Task:
         assert plan.layout
         under, network = plan.layout.reach.regions(tile)[0], self.planned.network
         if isinstance(network, PatchNetwork):
             under = network.in_image(under)
-        return Task(tile, self.reader.region(under)[:, None], lambda result, threads: sink(result[0], threads))
+        return Task(tile, self.reader.region(under)[:, None], lambda maps, threads: sink(maps[0], threads), finish)
 
     def _cut(self, plan: Plan, box: Region) -> Iterator[Region]:
         """A graph with borders was planned for tiles at particular places. Otherwise a box is cut evenly."""
@@ -66,15 +61,14 @@ class Runner:
             for part in region.tiles(square_block(region.shape, _BATCHES_A_BLOCK * plan.batch * spread)):
                 yield part, self._patch_by_patch(plan, part, target(part))
             return
+
+        def task(tile: Region, part: Region) -> Task:
+            picks, values = [*map(np.subtract, planned.on_grid(part), tile.start)], target(part)
+            return self._task(plan, tile, functools.partial(to_planes, picks, values), lambda: (part, values))
+
         grid = Region.around(planned.on_grid(region))
         parts = ((tile, planned.outputs_of(tile).intersect(region)) for tile in self._cut(plan, grid))
-        for wave in _waves((pair for pair in parts if pair[1].size), plan.workers):
-            results, tasks = [(part, target(part)) for _, part in wave], []
-            for (tile, part), (_, values) in zip(wave, results, strict=True):
-                picks = [axis - start for axis, start in zip(planned.on_grid(part), tile.start, strict=True)]
-                tasks.append(self._task(plan, tile, functools.partial(to_planes, picks, values)))
-            self.engine.run(plan, tasks)
-            yield from results
+        yield from self.engine.run(plan, (task(tile, part) for tile, part in parts if part.size))
 
     def _patch_by_patch(self, plan: Plan, part: Region, values: np.ndarray) -> np.ndarray:
         places = np.stack(np.meshgrid(*self.planned.on_grid(part), indexing="ij"), -1).reshape(part.size, -1)
@@ -88,12 +82,13 @@ class Runner:
         left, scale = np.ones(len(chosen), bool), self.planned.scale
         plan, boxes = self.planned.boxes(chosen)
         if plan:
+
+            def task(claim: Claim) -> Task:
+                sink = _RowSink(out, claim.numbers, claim.points, claim.tile.start)
+                return self._task(plan, claim.tile, sink, sink.finish)
+
             claims = (chosen.claim(tile, scale, left) for box in boxes for tile in self._cut(plan, box))
-            for wave in _waves(filter(None, claims), plan.workers):
-                sinks = [_RowSink(out, each.numbers, each.points, each.tile.start) for each in wave]
-                tasks = [self._task(plan, each.tile, sink) for each, sink in zip(wave, sinks, strict=True)]
-                self.engine.run(plan, tasks)
-                yield sum(sink.finish() for sink in sinks)
+            yield from self.engine.run(plan, map(task, filter(None, claims)))
         lone = np.flatnonzero(left)
         for numbers in np.array_split(lone, ceil_div(len(lone), _PIXELS_AT_ONCE)) if len(lone) else ():
             pixels = np.column_stack(np.unravel_index(chosen.places[numbers], chosen.size)) // scale
@@ -109,18 +104,17 @@ class Runner:
         under = plan.layout.smallest_regions[0] if plan.layout else Region.of(network.patch)
         corners = pixels[order[is_first]] + network.in_image(under).start
         size = ceil_div(len(corners), round_up(ceil_div(len(corners), plan.batch), plan.workers))
-        for wave in _waves(range(0, len(corners), size), plan.workers):
-            tasks, sinks = [], []
-            for first in wave:
-                served = slice(*patch_of.searchsorted([first, first + size]))
-                sinks.append(_RowSink(out, numbers[served], patch_of[served, None], (first,)))
-                patches = self.reader.patches(corners[first : first + size], under.shape)
-                tasks.append(Task(Region.of(plan.tile), patches, sinks[-1]))
-            if isinstance(network.batches, TorchBatches):
-                sinks[0](np.ascontiguousarray(network.batches(tasks[0].pixels)), 1)
-            else:
-                self.engine.run(plan, tasks)
-            yield sum(sink.finish() for sink in sinks)
+
+        def task(first: int) -> Task:
+            served = slice(*patch_of.searchsorted([first, first + size]))
+            sink = _RowSink(out, numbers[served], patch_of[served, None], (first,))
+            return Task(
+                Region.of(plan.tile), self.reader.patches(corners[first : first + size], under.shape), sink, sink.finish
+            )
+
+        batches = network.batches(self.planned.request)
+        engine = batches if isinstance(batches, TorchBatches) else self.engine
+        return engine.run(plan, map(task, range(0, len(corners), size)))
 
 
 class _RowSink:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from patchsweep import devices
 from patchsweep.errors import ArgumentError, Error
 from patchsweep.formats import lazy
 from patchsweep.formats.lazy import Array, Lazy
@@ -21,6 +23,7 @@ from patchsweep.memory import DEFAULT_MEMORY, parse_memory
 from patchsweep.preprocess import Convert, Preprocess, count_scales, listed_scales, scale_factors, type_peak
 from patchsweep.sweep import arrays
 from patchsweep.sweep.blocks import Advance, Cut, choose_block
+from patchsweep.sweep.card.engine import CardEngine
 from patchsweep.sweep.engine import Engine
 from patchsweep.sweep.networks import ImageNetwork, PatchNetwork
 from patchsweep.sweep.passes import Pass
@@ -62,6 +65,8 @@ class Sweeper:
         preprocess: a `Preprocess`, or a function of each pixel alone from (C, *S) to (C, *S).
         tile: output pixels for each axis. By default the fastest that fits in `memory`.
         memory: bytes, or text such as "2GB". It bounds all but the image and the returned array. The default is 4 GB.
+        device: "cpu" or "cuda". By default a CUDA card if there is one. Results are NumPy arrays either way.
+        precision: "bfloat16", or on a card "tf32", trades exactness for speed where that pays.
         method: "auto" follows the cost model. "direct", "winograd", "fft" and "torch" force one, where it applies.
 
     >>> net = nn.Sequential(nn.AvgPool2d(3), nn.Flatten())
@@ -80,6 +85,8 @@ class Sweeper:
         preprocess: Convert | None = None,
         tile: int | Sequence[int] | None = None,
         memory: int | str | None = None,
+        device: Any = None,
+        precision: str = "float32",
         method: str = "auto",
     ) -> None:
         for name, value, allowed in (("border", border, tuple(BORDERS)), ("method", method, METHODS)):
@@ -96,10 +103,17 @@ class Sweeper:
         if isinstance(preprocess, Preprocess):
             preprocess.check_scales(count)
             self._preprocess, self._repeats = preprocess.without_repeats()
-        self._memory = None if memory is None else parse_memory(memory)
+        self._memory = parse_memory(memory)
         self._threads: int | None = None
-        self._results, self._blocks, self._engine = Results(), Results(), Engine()
+        self._results, self._blocks, self._precision = Results(), Results(), devices.checked_precision(precision)
+        self._names_device = device is not None
+        self._settle_on(devices.pick(device))
         self._networks = [self._obvious_network(each) for each in self._nets]
+
+    def _settle_on(self, device: torch.device) -> None:
+        self.device, is_card = device, device != devices.CPU
+        self._engine = CardEngine(device, self._precision) if is_card else Engine()
+        self._card_bytes = min(devices.free_bytes(device), self._memory or sys.maxsize) if is_card else 0
 
     def _obvious_network(self, net: Any) -> PatchNetwork | ImageNetwork | None:
         def make(channels: int, patch: Shape) -> PatchNetwork:
@@ -140,7 +154,10 @@ class Sweeper:
         channels = self._preprocess.channels_from(shape[0]) if isinstance(self._preprocess, Preprocess) else shape[0]
         networks = [self._network(number, shape, channels) for number in range(len(self._nets))]
         tile = None if self._tile is None else per_axis("tile", self._tile, rank)
-        request = Request((), self._threads or torch.get_num_threads(), self._memory, tile, reserved=reserved)
+        hardware: dict[str, Any] = {"precision": self._precision, "device": self.device, "card_bytes": self._card_bytes}
+        request = Request(
+            (), self._threads or torch.get_num_threads(), self._memory, tile, reserved=reserved, **hardware
+        )
         scales, stride = enumerate(scale_factors(self._scales, rank)), per_axis("stride", stride, rank)
         return [Pass(networks[n % len(networks)], shape, channels, scale, stride, request) for n, scale in scales]
 
@@ -180,6 +197,8 @@ class Sweeper:
         """A copy that plans for so many threads on any machine, and holds none of the user's code that it can spare."""
         other = copy.copy(self)
         other._threads = threads
+        if self.device != devices.CPU and not self._names_device:  # the workers may have no card
+            other._settle_on(devices.CPU)
         other._nets = [None if ready else net for net, ready in zip(self._nets, self._networks, strict=True)]
         return other
 
@@ -188,6 +207,12 @@ class Sweeper:
         regions = [each.under(region) for each in self._passes(shape, self._stride)]
         corners = [corner for each in regions for corner in (each.start, np.subtract(each.stop, 1))]
         return Region.around([*np.array(corners).T])
+
+    def halo(self, shape: Sequence[int]) -> Shape:
+        """The further pixels that one output depends on, counted in outputs."""
+        passes = self._passes(shape, self._stride)
+        ones, middle = (1,) * (len(shape) - 1), [side // 2 for side in _output_shape(passes)[1:]]
+        return minus(shrunk(self.under(shape, Region.of(ones, middle)).shape, passes[0].stride), ones)
 
     def read(self, image: Array, region: Region) -> Array:
         """The image, with what a region of the output needs of it in memory."""
@@ -205,8 +230,7 @@ class Sweeper:
         passes = self._passes(image.shape, self._stride)
         (_, *whole), stride, ones = _output_shape(passes), passes[0].stride, (1,) * (image.ndim - 1)
         size = size or tuple(whole)
-        view = self.under(image.shape, Region.of(ones, [side // 2 for side in whole])).shape
-        halo, source = minus(shrunk(view, stride), ones), lazy.as_lazy(image)
+        halo, source = self.halo(image.shape), lazy.as_lazy(image)
         input_bytes = 3 * len(image) * image.dtype.itemsize * math.prod(stride) * isinstance(image, Lazy)
         most = self.budget / 4 / max(input_bytes + 2 * output_bytes, 1)
         most = min(most, max(math.prod(size) / least_blocks, _LEAST_SHARE))

@@ -1,13 +1,15 @@
 """Run batches of patches through PyTorch, for a network that the graph can't hold or that the kernels don't suit."""
 
-from collections.abc import Callable, Iterable
+import copy
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from patchsweep import devices
 from patchsweep.errors import ArgumentError
 from patchsweep.geometry import Shape, show_shape
 from patchsweep.graph.capture import DoesNotRun, nearly_equal
@@ -16,6 +18,7 @@ from patchsweep.graph.sources import tensors_in
 from patchsweep.memory import show_bytes
 from patchsweep.sweep.plan import Plan
 from patchsweep.sweep.planner import Request
+from patchsweep.sweep.tasks import Task
 
 _CACHED_BYTES = 48 << 20  # of all of a batch's maps together
 _BATCH = (16, 1024)
@@ -45,7 +48,10 @@ class TorchBatches:
         patch: Shape,
         repeats: Shape = (),
         may_batch: bool = True,
+        device: torch.device = devices.CPU,
     ) -> None:
+        net = copy.deepcopy(net).to(device) if device != devices.CPU and isinstance(net, nn.Module) else net
+        self._device = device
         self._net, self._name, self._repeats, self._layout = net, name, list(repeats), torch.contiguous_format
         self._weight_bytes = sum(tensor.nbytes for tensor in tensors_in([*weights]))
         generator, strengths = torch.Generator().manual_seed(0), torch.tensor([1, -3, 1e6]).view(-1, *[1] * len(patch))
@@ -72,14 +78,20 @@ class TorchBatches:
             return False
 
     @torch.no_grad()
-    @torch.autocast("cpu", enabled=False)
     def __call__(self, patches: np.ndarray) -> np.ndarray:
         """(C, N, *patch) -> (N, F)."""
         channels = patches.astype(np.float32, copy=False)[self._repeats or slice(None)]
-        batch = torch.from_numpy(channels).transpose(0, 1)
-        if len(outputs := tensors_in(self._net(batch.contiguous(memory_format=self._layout)))) != 1:
+        batch = torch.from_numpy(channels).transpose(0, 1).contiguous(memory_format=self._layout)
+        with torch.autocast(self._device.type, enabled=False), devices.working_on(self._device):
+            outputs = tensors_in(self._net(devices.upload(batch, self._device)))
+        if len(outputs) != 1:
             raise ValueError(f"it returns {len(outputs)} tensors, but one is needed")
-        return outputs[0].reshape(len(batch), -1).float().numpy()
+        return outputs[0].reshape(len(batch), -1).float().numpy(force=True)
+
+    def run(self, plan: Plan, tasks: Iterable[Task]) -> Iterator[Any]:
+        for task in tasks:
+            task.sink(np.ascontiguousarray(self(task.pixels)), 1)
+            yield task.finish()
 
     def plan(self, request: Request) -> Plan:
         fixed = request.reserved + self._weight_bytes
@@ -87,7 +99,11 @@ class TorchBatches:
         if request.memory and fixed + each > request.memory:
             needs = f"one patch needs {show_bytes(fixed + each)}"
             raise ArgumentError(f"memory={show_bytes(request.memory)} is too little for this network: {needs}")
-        wanted = int(np.clip(_CACHED_BYTES // self._patch_bytes, *_BATCH)) if self._is_batched else 1
+        wanted = (
+            int(np.clip((request.card_bytes // _HIDDEN or _CACHED_BYTES) // self._patch_bytes, *_BATCH))
+            if self._is_batched
+            else 1
+        )
         batch, point = max(min(wanted, patches, (request.budget - fixed) // each), 1), request.size[1:]
         layers = ((self._name, "torch"),)
         return Plan(point, point, request.threads, fixed + batch * each, request.budget, 0, layers, patches, batch)

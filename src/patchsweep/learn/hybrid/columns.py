@@ -32,22 +32,23 @@ class View:
     gain: float = 1.0
     shift: float = 0.0
 
-    def of(self, pixels: np.ndarray, points: np.ndarray) -> tuple[Tensor, Tensor]:
+    def of(self, pixels: np.ndarray, points: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
         """The (1, C, y, x) input, mirrored up to whole units as in a sweep, and the points in it, from 0 to 1."""
-        image, places = torch.from_numpy(pixels)[None], (points + 0.5) / pixels.shape[1:]
+        image, places = torch.from_numpy(pixels)[None].to(device), (points + 0.5) / pixels.shape[1:]
         if self.is_mirrored:
             image, places[:, 1] = image.flip(3), 1 - places[:, 1]
         size = [math.ceil(side * self.zoom) for side in pixels.shape[1:]]
         image = functional.interpolate(image, size, mode="bilinear") * self.gain + self.shift
         for axis, side in enumerate(size, 2):
             mirrored = reflect_index.py_func(np.arange(round_up(side, UNIT)), side)
-            image = image.index_select(axis, torch.from_numpy(mirrored))
-        return image.contiguous(memory_format=torch.channels_last), torch.from_numpy(places * size / image.shape[2:])
+            image = image.index_select(axis, torch.from_numpy(mirrored).to(device))
+        inside = torch.from_numpy(places * size / image.shape[2:]).to(device)
+        return image.contiguous(memory_format=torch.channels_last), inside
 
 
 def _bilinear(features: Tensor, places: Tensor) -> Tensor:
     """(K, C) from a channels-last (C, y, x) map. `grid_sample` is slow on many channels."""
-    size = torch.tensor(features.shape[1:])
+    size = torch.tensor(features.shape[1:]).to(places.device)
     places = torch.minimum((places * size - 0.5).clamp(min=0), size - 1)
     low, share = places.long(), places.frac()
     y, x = torch.stack([low, torch.minimum(low + 1, size - 1)], 2).unbind(1)
@@ -60,7 +61,7 @@ def _bilinear(features: Tensor, places: Tensor) -> Tensor:
 @torch.no_grad()
 def features_at(image: Tensor, places: Tensor, trunk: Graph, detail: nn.Module) -> Iterator[Tensor]:
     """The parts of the points' rows."""
-    with fast_floats():
+    with fast_floats(image.device):
         maps = [detail(image), *maps_at(trunk, image, taps_of(trunk))]
     if is_deep(trunk):
         context = functional.pad(maps[-1], [CONTEXT // 2] * 4)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from patchsweep import devices
 from patchsweep.feeds.patches import PixelSampler
 from patchsweep.feeds.windows import Pyramid, Windows
 from patchsweep.formats.classes import Classes
@@ -50,8 +51,7 @@ class Detail(nn.Module):
         return maps
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     pixels: Tensor  # (B, C, y, x)
     points: Tensor  # (B, 1, K, 2): the labels' x and y, from -1 to 1 across the window
     targets: Tensor  # (B, K), and -1 past a window's own
@@ -64,7 +64,7 @@ class DetailClassifier(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        with fast_floats():
+        with fast_floats(batch.pixels.device):
             maps = self.scores(self.detail(batch.pixels))
         is_label = batch.targets >= 0
         scores = functional.grid_sample(maps.float(), batch.points, align_corners=False)
@@ -72,9 +72,9 @@ class DetailClassifier(nn.Module):
 
     @torch.no_grad()
     def score(self, batch: Batch, classes: Classes) -> Score:
-        logits, targets = self.eval()(batch)
+        logits, targets = self.eval()(devices.upload(batch, self.scores.weight.device))
         self.train()
-        return Score(classes, confusion(targets.numpy(), logits.argmax(1).numpy(), len(classes)))
+        return Score(classes, confusion(targets.numpy(force=True), logits.argmax(1).numpy(force=True), len(classes)))
 
 
 class TurnedWindows:

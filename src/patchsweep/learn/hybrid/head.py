@@ -67,7 +67,7 @@ class Head(nn.Module):
         self.widths, self.hidden, self.scores = widths, nn.Linear(sum(widths), units), nn.Linear(units, classes)
 
     def _logits(self, rows: Tensor) -> Tensor:
-        with fast_floats() as dtype:
+        with fast_floats(rows.device) as dtype:
             return self.scores(self.hidden(rows[:, : self.hidden.in_features].to(dtype)).relu()).float()
 
     def forward(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -75,7 +75,8 @@ class Head(nn.Module):
 
     @torch.no_grad()
     def _answers(self, rows: Rows, numbers: np.ndarray) -> Tensor:
-        return torch.cat([self._logits(rows.values[part]) for part in torch.from_numpy(numbers).split(_ROWS_AT_ONCE)])
+        parts = torch.from_numpy(numbers).split(_ROWS_AT_ONCE)
+        return torch.cat([self._logits(rows.values[part]) for part in parts]).cpu()
 
     def score(self, rows: Rows, classes: Classes) -> Score | None:
         if not len(numbers := np.flatnonzero(rows.is_scored)):
@@ -99,13 +100,14 @@ class Head(nn.Module):
         drawn = [each.draw(shares, (steps, _BATCH // len(sources)), rng) for each in sources]
         keep = torch.full((width,), 1 - self._recipe.trunk_dropout)
         keep[: self.widths[0]] = 1 - self._recipe.detail_dropout
-        masks = ((torch.rand(_MASKS, width) < keep) / keep).to(rows.values.dtype)  # new ones would take most of a step
+        masks = ((torch.rand(_MASKS, width) < keep) / keep).to(rows.values)  # new ones would take most of a step
 
         def batch(step: int) -> tuple[Tensor, Tensor]:
             own, start = [*zip(sources, (each[step] for each in drawn), strict=True)], rng.integers(_MASKS - _BATCH)
             numbers = torch.from_numpy(np.concatenate([each.numbers[picks] for each, picks in own]))
             chances = torch.cat([each.chances[each.kinds[picks]] for each, picks in own])
-            return rows.values[:, :width].index_select(0, numbers).mul_(masks[start : start + _BATCH]), chances
+            values = rows.values[:, :width].index_select(0, numbers.to(masks.device))
+            return values.mul_(masks[start : start + _BATCH]), chances
 
         return optimise(self, map(batch, range(steps)), None, Budget(steps), _OPTIMISER)
 

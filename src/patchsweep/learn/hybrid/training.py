@@ -56,7 +56,7 @@ class Networks:
         return cls(*assembly.taken_apart(graph), graph.patch[0] if len(graph.patch) == 3 else 1)
 
     def graph(self, head: Head, mean: Tensor, gain: Tensor, rank: int) -> Graph:
-        joined = assembly.joined(self.trunk, self.detail, head, mean, gain)
+        joined = assembly.joined(self.trunk, self.detail.cpu(), head.cpu(), mean.cpu(), gain.cpu())
         return joined if rank == 2 else assembly.for_volumes(joined, self.depth)
 
 
@@ -114,7 +114,7 @@ class _Run:
         return rows, *standardise(rows.values, widths_of(networks.trunk))
 
     def head(self, trunk: Graph, rows: Rows, sources: list[Examples], steps: int, until: float) -> Head:
-        head, start = Head(trunk, len(self._classes)), self.status.done
+        head, start = Head(trunk, len(self._classes)).to(rows.values.device), self.status.done
         for _, done, loss in head.fit(rows, sources, self._held.data.class_counts(), steps, self._rng):
             self._tell(done=start + done * (until - start), loss=loss if until > start else math.nan)
         return head
@@ -141,11 +141,14 @@ def train_hybrid(
     networks: Networks, start: Model, held: Holdout, budget: Budget, augment: str, trains_detail: bool, memory: int,
     seed: int, report: Callable[[Status], None],
 ) -> Result:  # fmt: skip
-    """`start` brings the preprocessing. Most of a scene's budget goes to views, and a texture's to the detail."""
+    """`start` brings the preprocessing and the device.
+
+    Most of a scene's budget goes to views, and a texture's to the detail.
+    """
     with first_interrupt() as interrupted:
         run = _Run(held, start.preprocess, budget, augment, seed, report, interrupted)
         views = Views(held, start.preprocess, networks.depth, augment, memory, seed)
-        classifier = DetailClassifier(networks.detail, len(held.data.classes))
+        classifier = DetailClassifier(networks.detail, len(held.data.classes)).to(start.device)
         if trains_detail and is_deep(networks.trunk):
             can_choose = views.held >= _ENOUGH_EVIDENCE and bool(taps_of(shallow(networks.trunk)))
             run.train_detail(networks, classifier, _FIRST_ROUND if can_choose else _ONLY_ROUND)

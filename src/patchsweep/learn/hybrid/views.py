@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from patchsweep.formats.labelled import count_classes, missing
 from patchsweep.geometry import Region, ceil_div, shrunk
+from patchsweep.graph.capture import input_like
 from patchsweep.graph.table import Graph
 from patchsweep.kernels.patches import reflect_index
 from patchsweep.learn.holdout import Holdout
@@ -114,8 +115,10 @@ class Views:
         views, room = max(int(len(parts) * turns), self._fewest), min(_MOST_ROWS, self._memory // 5 // sum(widths))
         scored, quota = min(_MOST_SCORED, room // 8), max(int(min(room * 7 / 8 / views, most)), len(self._counts))
         spare = int(quota * _UNLABELLED_SHARE) * (is_scene and turns >= 2)
-        values = torch.empty(views * quota + scored + len(parts), sum(widths), dtype=torch.bfloat16)
+        device = input_like(detail).device
+        values = torch.empty(views * quota + scored + len(parts), sum(widths), dtype=torch.bfloat16, device=device)
         facts, filled, seeds = [], 0, self._rng.integers(1 << 62, size=len(parts))
+        trunk = trunk.map_tensors(lambda each: each.to(device))
         trunk = trunk.map_tensors(lambda each: each.to(memory_format=torch.channels_last) if each.ndim == 4 else each)
         for number in range(views):
             turn, which = divmod(number, len(parts))
@@ -124,7 +127,7 @@ class Views:
             free, own_scored = free[~holes[*free.T]], 0 if turn else ceil_div(part.held * scored, max(self.held, 1))
             points, targets, *flags = self._points(part, quota - spare, own_scored, free)
             own = values[filled : (filled := filled + len(points))].split(widths, 1)
-            seen = self._view(turn, is_scene).of(image, points)
+            seen = self._view(turn, is_scene).of(image, points, device)
             for to, features in zip(own, features_at(*seen, trunk, detail), strict=True):
                 to.copy_(features)
             facts.append((targets, np.where(targets < 0, which * spare + (targets < 0).cumsum() - 1, -1), *flags))

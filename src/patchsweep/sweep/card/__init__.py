@@ -1,0 +1,1 @@
+"""Sweep on a CUDA card, with PyTorch's own operators."""
