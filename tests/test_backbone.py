@@ -57,14 +57,14 @@ def test_the_trunk_equals_timms_at_another_size(name, tmp_path):
 
 @pytest.mark.parametrize("is_deep", [True, False])
 def test_the_swept_graph_is_the_head_on_hypercolumns(tiny, is_deep, monkeypatch):
-    monkeypatch.setattr("patchsweep.learn.fit._has_bfloat16", lambda: False)
+    monkeypatch.setattr("patchsweep.learn.fit._has_bfloat16", lambda _: False)
     trunk, small = load_trunk(tiny, PLAIN), detail.Detail(3).eval()
     trunk = trunk if is_deep else shallow(trunk)
     head, width = Head(trunk, 3), sum(widths_of(trunk))
     mean, gain = torch.randn(width), torch.rand(width)
     image = functional.interpolate(torch.randn(1, 3, 6, 7), (150, 170), mode="bicubic")[0].numpy()
     points = np.argwhere(np.ones((150, 170)))
-    rows = torch.hstack([*features_at(*View().of(image, points), trunk, small)])
+    rows = torch.hstack([*features_at(*View().of(image, points, torch.device("cpu")), trunk, small)])
     expected = head(((rows - mean) * gain, None))[0].detach().numpy().T.reshape(3, 150, 170)
     swept = ps.Sweeper(assembly.joined(trunk, small, head, mean, gain))(image)
     # Maps are upsampled stage by stage, and the scores last, which smooths them a little.

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from patchsweep.errors import ArgumentError
-from patchsweep.geometry import plus
+from patchsweep.geometry import Shape, plus
 from patchsweep.graph.capture import capture_image
 from patchsweep.graph.edits import on_slices
 from patchsweep.graph.growth import resized_to
 from patchsweep.graph.sources import resolve, snapshot
 from patchsweep.graph.table import Graph, Node, Window
-from patchsweep.learn.hybrid.columns import CONTEXT
+from patchsweep.learn.hybrid.columns import CONTEXT, neighbours_of
 from patchsweep.learn.hybrid.detail import Detail
 from patchsweep.learn.hybrid.head import Head
 from patchsweep.learn.hybrid.trunk import SIDE, UNIT, is_deep, taps_of
@@ -46,20 +46,34 @@ def _added(graph: Graph, first: int, second: int) -> Graph:
     return graph.with_node("arithmetic", first, second, options={"function": "add", "reversed": False})
 
 
+def _padded(graph: Graph, source: int, sides: Shape, mode: str = "constant") -> Graph:
+    size, window = plus(graph.nodes[source].size, plus(sides, sides)), Window.of((1, 1), padding=sides)
+    return graph.with_node("pad", source, size=size, window=window, options={"mode": mode, "value": 0.0})
+
+
 def _averaged(graph: Graph) -> Graph:
     size, half = graph.nodes[-1].size, CONTEXT // 2
-    window, zeros = Window.of((1, 1), padding=(half, half)), {"mode": "constant", "value": 0.0}
-    graph = graph.with_node("pad", size=plus(size, (2 * half,) * 2), window=window, options=zeros)
+    graph = _padded(graph, _last(graph), (half, half))
     for kernel, own in (((CONTEXT, 1), (size[0], size[1] + 2 * half)), ((1, CONTEXT), size)):
         graph = graph.with_node("sum_pool", size=own, window=Window.of(kernel), options={"scale": 1 / CONTEXT})
     return graph
 
 
+def _from_neighbours(graph: Graph, source: int, apart: int, weights: list[Tensor]) -> Graph:
+    """The projections of the pixels above and below, added up."""
+    size, window = graph.nodes[source].size, Window.of((2, 1), dilation=(2 * apart, 1))
+    fields = {
+        "channels": len(weights[0]),
+        "options": {"groups": 1},
+        "tensors": {"weight": torch.stack(weights, 2)[..., None]},
+    }
+    return _padded(graph, source, (apart, 0)).with_node("conv", name="the head", size=size, window=window, **fields)
+
+
 def _smoothed(graph: Graph) -> Graph:
     """A texture's scores are noisy from pixel to pixel."""
     size, classes, taps = graph.nodes[-1].size, graph.features, torch.tensor([1, 4, 1]) / 6
-    window, edge = Window.of((1, 1), padding=(1, 1)), {"mode": "replicate", "value": 0.0}
-    graph = graph.with_node("pad", size=plus(size, (2, 2)), window=window, options=edge)
+    graph = _padded(graph, _last(graph), (1, 1), "replicate")
     tensors = {"weight": taps.outer(taps).repeat(classes, 1, 1, 1)}
     return graph.with_node(
         "conv", name=SMOOTHING, size=size, window=Window.of((3, 3)), options={"groups": classes}, tensors=tensors
@@ -79,20 +93,26 @@ def joined(trunk: Graph, detail: Detail, head: Head, mean: Tensor, gain: Tensor)
     small = replace(small, nodes=tuple(replace(node, output_of=()) for node in small.nodes))
     graph, taps = _marked(trunk.followed_by(small, 0), _DETAIL), taps_of(trunk)
     near, near_weights, grid, total = [_last(graph)], [own], graph.nodes[-1].size, None
+    neighbours = {n: (apart, [weights.pop(-2), weights.pop()]) for n, apart in reversed(neighbours_of(trunk).items())}
     if len(weights) > len(taps):
         graph = _averaged(_projected(graph, [taps[-1]], weights.pop()))
         total = _last(graph)
     pairs = reversed([*zip(taps, weights, strict=False)])
     for size, stage in itertools.groupby(pairs, lambda pair: trunk.nodes[pair[0]].size):
         numbers, parts = map(list, zip(*stage, strict=True))
-        if sum(part.shape[1] for part in parts) <= len(weight) and len(numbers) == 1:  # as cheap to resize as it is
+        if sum(part.shape[1] for part in parts) <= len(weight) and len(numbers) == 1 and numbers[0] not in neighbours:
+            # It is as cheap to resize as it is.
             graph = resized_to(graph, numbers[0], grid)
             near, near_weights = [*near, _last(graph)], [*near_weights, *parts]
             continue
         if total is not None and graph.nodes[total].size != size:
             total = _last(graph := resized_to(graph, total, size))
-        graph = _projected(graph, numbers, torch.cat(parts, 1))
-        total = _last(graph := graph if total is None else _added(graph, _last(graph), total))
+        terms = [_last(graph := _projected(graph, numbers, torch.cat(parts, 1)))]
+        if numbers[0] in neighbours:
+            terms.append(_last(graph := _from_neighbours(graph, numbers[0], *neighbours[numbers[0]])))
+        for term in filter(None, [*terms[:-1], total]):
+            graph = _added(graph, _last(graph), term)
+        total = _last(graph)
     total = total and _last(graph := resized_to(graph, total, grid))
     graph = _projected(graph, near, torch.cat(near_weights, 1), bias)
     graph = _added(graph, _last(graph), total) if total else graph

@@ -18,11 +18,31 @@ from patchsweep.learn.hybrid.detail import FEATURES
 from patchsweep.learn.hybrid.trunk import UNIT, is_deep, taps_of
 
 CONTEXT = 9  # a deep trunk's last map also counts averaged over so many of its pixels a side
+_STAGES_WITH_NEIGHBOURS = 3
+_DETAIL_GAIN, _NEIGHBOUR_GAIN, _LAST_STAGE_GAIN = 2.0, 0.7, 0.4  # the last stage is the quickest to learn by heart
+
+
+def neighbours_of(trunk: Graph) -> dict[int, int]:
+    """The maps that also count so many of their pixels above and below a point. Things in a scene lie in an order."""
+    ends = [*{trunk.nodes[number].size: number for number in taps_of(trunk)}.values()] * is_deep(trunk)
+    return {number: 1 if number == ends[-1] else 2 for number in ends[-_STAGES_WITH_NEIGHBOURS:]}
+
+
+def _maps_of(trunk: Graph) -> list[tuple[int, float]]:
+    """After the small network's features, a row has each of the trunk's maps, any context, and any neighbours."""
+    taps, is_scene = taps_of(trunk), is_deep(trunk)
+    maps = [(number, 1.0) for number in taps + taps[-1:] * is_scene]
+    maps += [(number, _NEIGHBOUR_GAIN) for number in neighbours_of(trunk) for _ in range(2)]
+    return [(n, _LAST_STAGE_GAIN if is_scene and trunk.nodes[n].size == trunk.nodes[-1].size else g) for n, g in maps]
 
 
 def widths_of(trunk: Graph) -> list[int]:
-    """The features in a row: the small network's, each of the trunk's maps, and any context."""
-    return [FEATURES, *(trunk.nodes[number].channels for number in taps_of(trunk)), *[trunk.features] * is_deep(trunk)]
+    return [FEATURES, *(trunk.nodes[number].channels for number, _ in _maps_of(trunk))]
+
+
+def gains_of(trunk: Graph) -> list[float]:
+    """How much each part of a row weighs."""
+    return [_DETAIL_GAIN, *(gain for _, gain in _maps_of(trunk))]
 
 
 @dataclass(frozen=True)
@@ -66,4 +86,8 @@ def features_at(image: Tensor, places: Tensor, trunk: Graph, detail: nn.Module) 
     if is_deep(trunk):
         context = functional.pad(maps[-1], [CONTEXT // 2] * 4)
         maps.append(functional.avg_pool2d(functional.avg_pool2d(context, (CONTEXT, 1), 1), (1, CONTEXT), 1))
+    for number, apart in neighbours_of(trunk).items():
+        own = maps[1 + taps_of(trunk).index(number)]
+        padded = functional.pad(own, [0, 0, apart, apart])
+        maps += [padded[:, :, : own.shape[2]], padded[:, :, 2 * apart :]]
     return (_bilinear(each[0], places) for each in maps)

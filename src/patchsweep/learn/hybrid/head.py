@@ -11,14 +11,14 @@ from patchsweep.feeds.patches import class_shares
 from patchsweep.formats.classes import Classes
 from patchsweep.graph.table import Graph
 from patchsweep.learn.fit import Budget, Optimiser, fast_floats, optimise
-from patchsweep.learn.hybrid.columns import widths_of
+from patchsweep.learn.hybrid.columns import gains_of, widths_of
 from patchsweep.learn.hybrid.trunk import is_deep
 from patchsweep.learn.hybrid.views import Rows
 from patchsweep.learn.metrics import Score, confusion
 
 _BATCH, _MASKS, _ROWS_AT_ONCE = 512, 4096, 4096
 _OPTIMISER = Optimiser(rate=3e-3, decay=0.6)
-_BALANCE, _DETAIL_GAIN, _SHARPENING = 0.5, 2.0, 1.5
+_BALANCE, _SHARPENING = 0.5, 1.5
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class Examples:
         return rng.choice(len(weights), shape, p=weights / weights.sum())
 
 
-def standardise(rows: Tensor, widths: list[int]) -> tuple[Tensor, Tensor]:
-    """In place, and return the mean and gain. Each map weighs the same, and a feature that hardly fires stays small."""
+def standardise(rows: Tensor, trunk: Graph) -> tuple[Tensor, Tensor]:
+    """In place, and return the mean and gain. A map's width does not count, and a rare feature stays small."""
     std, mean = torch.std_mean(rows[:: len(rows) // _ROWS_AT_ONCE + 1].float(), 0, correction=0)
-    gain = torch.cat([8 / len(own) ** 0.5 / own.clamp(min=float(own.mean()) / 4 or 1) for own in std.split(widths)])
-    gain[: widths[0]] *= _DETAIL_GAIN
+    parts = zip(std.split(widths_of(trunk)), gains_of(trunk), strict=True)
+    gain = torch.cat([8 * own / len(part) ** 0.5 / part.clamp(min=float(part.mean()) / 4 or 1) for part, own in parts])
     mean, gain = mean.to(rows.dtype), gain.to(rows.dtype)
     rows.sub_(mean).mul_(gain)
     return mean.float(), gain.float()

@@ -16,7 +16,6 @@ from patchsweep.graph.table import Graph
 from patchsweep.learn.fit import Budget, Optimiser, Result, first_interrupt, optimise
 from patchsweep.learn.holdout import Holdout
 from patchsweep.learn.hybrid import assembly
-from patchsweep.learn.hybrid.columns import widths_of
 from patchsweep.learn.hybrid.detail import Detail, DetailClassifier, TurnedWindows
 from patchsweep.learn.hybrid.head import Examples, Head, labelled, standardise
 from patchsweep.learn.hybrid.trunk import Colours, is_deep, load_trunk, shallow, taps_of
@@ -28,7 +27,7 @@ from patchsweep.preprocess import Preprocess
 SURROUNDINGS = (9, 193, 193)  # of a label, that are read of images that don't fit in memory
 _OPTIMISER = Optimiser(rate=6e-3, momentum_of_squares=0.99)
 # The shares of the budget that are spent when each stage ends.
-_FIRST_ROUND, _ONLY_ROUND, _TRIAL, _SECOND_ROUND, _SCENE_VIEWS, _TEXTURE_VIEWS = 0.15, 0.3, 0.21, 0.9, 0.93, 0.97
+_FIRST_ROUND, _ONLY_ROUND, _TRIAL, _SECOND_ROUND, _SCENE_VIEWS, _TEXTURE_VIEWS = 0.15, 0.3, 0.21, 0.9, 0.82, 0.97
 _STEPS_A_SECOND, _PIXELS_A_SECOND = 50, {True: 2.7e6, False: 4e6}  # on two cores, with a deep trunk and without
 _FEW_PIXELS = 3e6  # that are viewed however small the budget
 _HEAD_STEPS, _TRIAL_ROWS, _CHECKS, _CHECKED_WINDOWS = (150, 500), 1000, 3, 64
@@ -111,7 +110,7 @@ class _Run:
             return (spent >= 1 or self._interrupted.is_set()) and done * min(pixels, MOST_VIEWS * views.pixels) >= least
 
         rows = views.rows(networks.trunk, networks.detail.eval(), pixels, most, stop)
-        return rows, *standardise(rows.values, widths_of(networks.trunk))
+        return rows, *standardise(rows.values, networks.trunk)
 
     def head(self, trunk: Graph, rows: Rows, sources: list[Examples], steps: int, until: float) -> Head:
         head, start = Head(trunk, len(self._classes)).to(rows.values.device), self.status.done
