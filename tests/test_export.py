@@ -41,8 +41,9 @@ def exported(model, *images, **options):
 @given(networks(ranks=(2, 2, 3)))
 def test_random_networks(drawn):
     net, channels, patch = drawn
+    net = net[:-1] if "Softmax" in str(net[-1]) else net  # which would make it a classifier
     image = noise(channels, *(4, 7, 9)[-len(patch) :])
-    assert_exact(exported(ps.convert(net, patch), image)[0][0], each_pixel(net, image, patch))
+    assert_exact(exported(ps.convert(net, patch, peak=1), image)[0][0], each_pixel(net, image, patch))
 
 
 @pytest.mark.parametrize("name", FORWARDS)

@@ -15,6 +15,7 @@ from patchsweep.kernels.algorithms import Algorithm
 from patchsweep.kernels.fused import Finish, FusedLayer, Method, scratch_size
 from patchsweep.kernels.layer import PreparedLayer, Source
 from patchsweep.kernels.memory import aligned_zeros
+from patchsweep.kernels.threads import share
 from patchsweep.kernels.moves import Part
 from patchsweep.kernels.vector import LANES
 from patchsweep.kernels.weights import PackedWeights
@@ -34,7 +35,7 @@ ALGORITHMS = [
 @pytest.mark.parametrize(("shared", "step"), [(False, 1), (True, 1), (False, 2)])
 @pytest.mark.parametrize("algorithm", ALGORITHMS, ids=repr)
 def test_every_algorithm_and_schedule_equals_torch(algorithm, shared, step, monkeypatch):
-    monkeypatch.setattr(layers, "_STREAM_FROM", 0 if shared else 1 << 40)
+    monkeypatch.setattr(layers, "STREAM_FROM", 0 if shared else 1 << 40)
     rank, channels, outputs = len(algorithm.tile), 19, 4 * LANES - 3
     stride, dilation, weight = (1, step, step)[:rank], (2, 3, 1)[:rank], noise(outputs, channels, *algorithm.kernel)
     source = aligned_zeros(channels * 41 * 43 * 23)[: channels * np.prod((41, 43, 17)[:rank])]
@@ -101,3 +102,12 @@ def test_works_where_no_cache_can_be_written(tmp_path):
     places = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
     assert run_python("-c", SWEEP, PYTHONPATH=str(tmp_path), **places).split() == [str(package / "__init__.py"), "5.0"]
     assert not list(tmp_path.rglob("*.nbi"))
+
+
+def test_shared_work_runs_once_for_each_thread_and_its_error_is_raised(set_threads):
+    set_threads(2)
+    done = []
+    share(lambda thread, _: share(lambda inner, _: done.append((thread, inner)), 2), 3)
+    assert sorted(done) == [(thread, inner) for thread in range(3) for inner in range(2)]
+    with pytest.raises(ZeroDivisionError):
+        share(lambda thread, _: 1 / (thread - 1), 2)

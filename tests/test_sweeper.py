@@ -23,6 +23,7 @@ from reference import (
 from torch import nn
 
 import patchsweep as ps
+from patchsweep.kernels.vector import MULTIPLIES_BFLOAT16
 
 METHODS = ["auto", "direct", "winograd", "fft", "torch"]
 
@@ -254,3 +255,17 @@ def test_an_unusable_output_is_refused():
     for out in (image, np.zeros((5, 9, 8), "f4"), np.zeros((5, 9, 9), int), np.broadcast_to(np.float32(0), (5, 9, 9))):
         with pytest.raises(ps.Error, match="out "):
             sweeper(image, out=out)
+
+
+@pytest.mark.skipif(not MULTIPLIES_BFLOAT16, reason="the processor has no instructions for it")
+@pytest.mark.parametrize("rank, width", [(2, 64), (2, 38), (3, 48)])
+def test_bfloat16_is_near_and_keeps_a_nan_in_its_patches(rank, width):
+    conv, patch = getattr(nn, f"Conv{rank}d"), (5,) * rank
+    net, image = (
+        enliven(nn.Sequential(conv(3, width, 3), nn.ReLU(), conv(width, 70, 3))),
+        noise(3, *[{2: 64, 3: 16}[rank]] * rank),
+    )
+    image[(0, *[9] * rank)] = np.nan
+    sweeper, expected = ps.Sweeper(net, patch, precision="bfloat16", method="fft"), each_pixel(net, image, patch)
+    assert "in bfloat16" in str(sweeper.plan(image.shape))
+    np.testing.assert_allclose(sweeper(image), expected, rtol=0, atol=0.01 * np.nanmax(abs(expected)))

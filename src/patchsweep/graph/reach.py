@@ -10,6 +10,7 @@ from patchsweep.geometry import Region, Shape
 from patchsweep.graph.operators import RESIZE_TAPS, apply
 from patchsweep.graph.table import PLACED, Graph, Node
 
+_MOST_KNOWN = 16  # a folder's images repeat a few regions
 _NUMPY_PADDING = {"constant": "edge", "replicate": "edge", "reflect": "reflect", "circular": "wrap"}
 
 
@@ -71,7 +72,7 @@ class Reach:
     """Follows regions back through a graph."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+        self.graph, self._known = graph, dict[Region, list[Region]]()
         self.lookups = {
             number: [_lookup(node, axis, count) for axis, count in enumerate(graph.nodes[node.inputs[0]].size)]
             for number, node in enumerate(graph.nodes)
@@ -97,9 +98,14 @@ class Reach:
 
     def regions(self, output: Region) -> list[Region]:
         """For each node, the part of its map that this part of the output needs."""
+        if known := self._known.get(output):
+            return known
+        if len(self._known) >= _MOST_KNOWN:
+            self._known.clear()
         axes = [self._spans(axis, *span) for axis, span in enumerate(zip(output.start, output.stop, strict=True))]
         bounds = ([[np.asarray(bound).item() for bound in span] for span in spans] for spans in zip(*axes, strict=True))
-        return [Region(*zip(*spans, strict=True)) for spans in bounds]
+        known = self._known[output] = [Region(*zip(*spans, strict=True)) for spans in bounds]
+        return known
 
     def largest(self, tile: Shape) -> list[Shape]:
         """For each node, the most that a tile of the output needs, wherever it lies."""

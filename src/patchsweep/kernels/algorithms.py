@@ -50,12 +50,14 @@ class Algorithm:
     tile: Shape
     kernel: Shape
     stride: Shape = ()  # only a direct sum can leave outputs out
+    packing: int = 1  # channels in 32 bits of a transformed tile or weight: 1 in float32, and 2 in bfloat16
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stride", self.stride or (1,) * len(self.tile))
 
     def __str__(self) -> str:
-        return self.family if self.family == "direct" else f"{self.family} {show_shape(self.tile[1:])}"
+        tile = f" {show_shape(self.tile[1:])}" * (self.family != "direct")
+        return self.family + tile + " in bfloat16" * (self.packing > 1)
 
     @functools.cached_property
     def outputs(self) -> Shape:

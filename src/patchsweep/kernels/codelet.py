@@ -46,6 +46,20 @@ def kernel(function: Callable[..., Any]) -> Any:
     return _cached(compiler, function, _unique_name(function.__name__))
 
 
+def ranged_kernel(function: Callable[[int, int, int], None]) -> Callable[[], int]:
+    """Decorate a Numba loop on (begin, end, the address of its arguments), which then gives its own address."""
+    compiler = functools.partial(numba.cfunc, types.void(*[types.int64] * 3), error_model="numpy")
+    name = _unique_name(function.__name__)
+
+    def address() -> int:
+        with _lock:
+            if name not in _compiled:
+                _compiled[name] = _cached(compiler, function, name)
+        return _compiled[name].address
+
+    return functools.cache(address)
+
+
 helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 

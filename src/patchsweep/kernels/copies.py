@@ -1,6 +1,7 @@
 """Copy a channels-last map to the caller's array, as planes or as rows, and resize one by interpolation."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import numpy as np
 
 from patchsweep.geometry import Shape
 from patchsweep.kernels.codelet import call, codelet, kernel, pointer
+from patchsweep.kernels.memory import STREAM_FROM
 from patchsweep.kernels.threads import next_task, share
 from patchsweep.kernels.vector import LANES, VECTOR_BYTES, Emitter, Int, Variable, vectors
 
-_VALUES_A_TASK = 1 << 16
+_VALUES_A_TASK, _TASKS = 1 << 16, 64
 
 
 def outer_sum(tables: Sequence[np.ndarray]) -> np.ndarray:
@@ -20,7 +22,9 @@ def outer_sum(tables: Sequence[np.ndarray]) -> np.ndarray:
 
 
 @codelet
-def _transpose(emit: Emitter, source: Int, columns: Int, width: Int, channels: Int, target: Int, plane: Int) -> None:
+def _transpose(
+    emit: Emitter, source: Int, columns: Int, width: Int, channels: Int, target: Int, plane: Int, *, streams: bool
+) -> None:
     """Copy at least LANES channels-last pixels, at the offsets in `columns`, to planes that lie `plane` bytes apart."""
     half = LANES // 2
     zips = [[lane // 2 + start + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
@@ -31,17 +35,19 @@ def _transpose(emit: Emitter, source: Int, columns: Int, width: Int, channels: I
             block = [block[row].shuffle(lanes, block[row + half]) for row in range(half) for lanes in zips]
         for row, values in enumerate(block):
             with emit.when(channel + row < channels):
-                (target + (channel + row) * plane + x * 4).store(values)
+                (Int.stream if streams else Int.store)(target + (channel + row) * plane + x * 4, values)
 
 
 @kernel
 def _each_row(routine: int, firsts: Any, seconds: Any, others: Any, thread: int, team: int) -> None:
     """Call a codelet for each row, with that row's entries of `firsts` and `seconds` as its arguments 0 and 4."""
+    count = len(firsts) // _TASKS + 1  # taking a task waits for all stores
     while True:
-        row = next_task(team, thread, len(firsts))
-        if row < 0:
+        task = next_task(team, thread, len(firsts) // count + 1)
+        if task < 0:
             return
-        call(routine, (firsts[row], others[0], others[1], others[2], seconds[row], others[3]))
+        for row in range(task * count, min((task + 1) * count, len(firsts))):
+            call(routine, (firsts[row], others[0], others[1], others[2], seconds[row], others[3]))
 
 
 def to_planes(picks: Sequence[np.ndarray], target: np.ndarray, source: np.ndarray, threads: int) -> None:
@@ -56,7 +62,9 @@ def to_planes(picks: Sequence[np.ndarray], target: np.ndarray, source: np.ndarra
     )
     others = np.array([columns.ctypes.data, size[-1], channels, target.strides[0]])
     addresses = outer_sum(rows) + source.ctypes.data, starts + target.ctypes.data
-    share(functools.partial(_each_row, _transpose(), *addresses, others), threads)
+    is_aligned = not math.gcd(target.ctypes.data, 4 * size[-1], *target.strides[:-1]) % VECTOR_BYTES
+    routine = _transpose(streams=is_aligned and channels * target.strides[0] > STREAM_FROM)
+    share(functools.partial(_each_row, routine, *addresses, others), min(threads, target.size // _VALUES_A_TASK + 1))
 
 
 @kernel

@@ -13,15 +13,15 @@ from patchsweep.geometry import Region, Shape, ceil_div, every, round_up
 from patchsweep.kernels import moves, tiled
 from patchsweep.kernels.algorithms import Algorithm
 from patchsweep.kernels.fused import LINE, Finish, FusedLayer, Method, even_block, memory_layout, tile_counts
+from patchsweep.kernels.memory import STREAM_FROM
 from patchsweep.kernels.product import ROWS, depthwise, panels, product
 from patchsweep.kernels.softmax import softmax
-from patchsweep.kernels.threads import share
+from patchsweep.kernels.threads import Team
 from patchsweep.kernels.transform import transform
 from patchsweep.kernels.vector import LANES, VECTOR_BYTES, vectors
 from patchsweep.kernels.weights import PackedWeights, pack_direct
 
 _ORIGIN = np.zeros(1, np.int64)
-_STREAM_FROM = 24 << 20  # a larger map won't be in the cache when it is read, so it is written past it
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ class PreparedLayer:
         self.layer, self.algorithm = layer, algorithm
         self._arrays: list[np.ndarray] = []
         self._job = job = np.zeros(1, tiled.JOB)
-        job["channels"], job["vectors"] = layer.channels, vectors(layer.channels)
+        job["depth"], job["vectors"] = layer.channels // algorithm.packing, vectors(layer.channels)
         job["out_vectors"], job["products"] = vectors(layer.finishes[0].channels), algorithm.products
         job["kernel"], job["stride"], job["dilation"] = lift(layer.kernel), lift(layer.stride), lift(layer.dilation)
         job["tile"], job["computed"] = lift(algorithm.tile), lift(algorithm.outputs)
-        job["kept"], job["product"] = lift(algorithm.outputs_at(layer.stride)), product()
+        job["kept"], job["product"] = lift(algorithm.outputs_at(layer.stride)), product(packing=1)
         job["skip"] = lift(np.floor_divide(layer.stride, algorithm.stride).tolist())
         self._parts, channel = np.zeros(len(layer.parts), tiled.PART), 0
         for row, part in zip(self._parts, layer.parts, strict=True):
@@ -107,13 +107,13 @@ class PreparedLayer:
         job["direct_rows"] = self._keep(np.resize(rows, round_up(len(rows), ROWS)))
         job["direct_terms"], job["direct_depth"] = self._keep(terms), terms.size
         job["direct_weights"] = self._keep(weights.get(weight, "depthwise" if self.layer.is_depthwise else "direct"))
-        job["direct"] = depthwise() if self.layer.is_depthwise else product()
+        job["direct"] = depthwise() if self.layer.is_depthwise else product(packing=1)
 
     def _prepare_transforms(self, weight: np.ndarray, weights: PackedWeights) -> None:
         job, algorithm = self._job, self.algorithm
         job["forward"] = transform(algorithm=algorithm, role="forward")
         job["inverse"] = transform(algorithm=algorithm, role="inverse")
-        job["weights"] = self._keep(weights.get(weight, algorithm))
+        job["weights"], job["multiply"] = self._keep(weights.get(weight, algorithm)), product(packing=algorithm.packing)
         job["gains"], job["weakest"] = self._keep(weights.get(weight, "gains")), moves.weakest()
         probes = _probes(algorithm, self.layer.channels)
         job["probes"], (job["probe_count"], job["probe_size"]) = self._keep(probes), probes.shape
@@ -142,7 +142,7 @@ class PreparedLayer:
             "fetches": fetches.ctypes.data,
             "target": target.ctypes.data,
             "target_strides": lift(target.strides[:-1], 0),
-            "stream": target.strides[0] * len(target) > _STREAM_FROM,
+            "stream": target.strides[0] * len(target) > STREAM_FROM,
             "size": lift(size),
             "counts": lift(counts),
             "block": block,
@@ -158,12 +158,15 @@ class PreparedLayer:
         if method.shared:
             steps = (tiled.FORWARD, tiled.MULTIPLY, tiled.INVERSE)
             phases = [(phase, first, min(first + block, tiles)) for first in range(0, tiles, block) for phase in steps]
-        team = threads if method.shared else min(threads, tiles)
-        return functools.partial(self._run, jobs, parts, phases, team, (rows, fetches, sources))
+        team = Team(threads if method.shared else min(threads, tiles))
+        tables = jobs.ctypes.data, parts.ctypes.data, len(parts), self._finishes.ctypes.data, len(self._finishes)
+        calls = np.array([(*tables, team.address, *phase) for phase in phases], tiled.CALL)
+        addresses = range(calls.ctypes.data, calls.ctypes.data + calls.nbytes, calls.itemsize)
+        return functools.partial(self._run, team, addresses, (jobs, parts, calls, rows, fetches, sources))
 
-    def _run(self, jobs: np.ndarray, parts: np.ndarray, phases: Sequence[Shape], threads: int, _kept: Any) -> None:
-        for phase in phases:
-            share(functools.partial(tiled.run, jobs, parts, self._finishes, *phase), threads)
+    def _run(self, team: Team, calls: range, _kept: Any) -> None:
+        for call in calls:
+            team.run(tiled.run(), call)
 
     def _fetches(self, block: int, source: Source, turns: int) -> tuple[np.ndarray, int]:
         """Share the rows under a block among `turns` products, which fetch the next block's from memory.
@@ -177,6 +180,6 @@ class PreparedLayer:
         span = block * algorithm.outputs[-1] + (algorithm.kernel[-1] - 1) * dilation[-1]
         starts, width = np.unique(starts), span * abs(middles[-1][-1] - middles[-1][0]) // len(middles[-1])
         pieces = max(turns // len(starts), 1)
-        terms = ceil_div(block, ROWS) * self.layer.channels * len(list(panels(self._job["out_vectors"][0])))
+        terms = ceil_div(block, ROWS) * self._job["depth"][0] * len(list(panels(self._job["out_vectors"][0])))
         offsets = starts[:, None] + np.arange(pieces) * (width // pieces)
         return np.resize(offsets, turns), min(ceil_div(width // pieces, terms), LINE)

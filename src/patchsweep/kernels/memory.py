@@ -1,7 +1,9 @@
 """Arrays that suit the kernels."""
 
+import functools
 import math
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,15 +12,19 @@ from patchsweep.geometry import Shape
 from patchsweep.kernels.threads import share
 
 _PAGE = 4096 // 4  # in floats
-_LARGE = 1 << 22
+_SMALL, _LARGE = 1 << 14, 1 << 22
+STREAM_FROM = 24 << 20  # more bytes won't be in the cache when they are read, so they are written past it
 # As compiled code allocates, in half the usual time.
 _empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
-def aligned_zeros(count: int) -> np.ndarray:
-    """Float32 zeros that start on a page, so that no vector straddles two cache lines."""
-    buffer = np.zeros(count + _PAGE, np.float32)
+def _aligned(make: Callable[..., np.ndarray], count: int) -> np.ndarray:
+    """Float32 that start on a page, so that no vector straddles two cache lines."""
+    buffer = make(count + _PAGE, np.float32)
     return buffer[-buffer.ctypes.data // 4 % _PAGE :][:count]
+
+
+aligned_zeros, aligned_empty = functools.partial(_aligned, np.zeros), functools.partial(_aligned, np.empty)
 
 
 class Recycler:
@@ -44,8 +50,7 @@ class Recycler:
     def borrow(self, size: int) -> np.ndarray:
         """So many uninitialised bytes that start on a page, recycled or else on the huge pages that NumPy asks for."""
         if (buffer := self.take(size)) is None:
-            buffer = np.empty(size + 4 * _PAGE, np.uint8)
-            buffer = buffer[-buffer.ctypes.data % (4 * _PAGE) :][:size]
+            buffer = aligned_empty(size // 4 + 1).view(np.uint8)[:size]
         return self.lend(buffer)
 
     def lend(self, buffer: np.ndarray) -> np.ndarray:
@@ -69,12 +74,12 @@ class Results(Recycler):
     def new(self, shape: Shape, threads: int, spare_bytes: int) -> np.ndarray:
         """Only an array of at most `spare_bytes` is held on to after the caller drops it."""
         size = math.prod(shape)
-        if size < _LARGE:
-            return np.empty(shape, np.float32)
+        if size < _SMALL:
+            return aligned_empty(size).reshape(shape)
         buffer = self.take(size)
         self.release()
         if buffer is None:
-            buffer = np.empty(size, np.float32)
+            buffer, threads = aligned_empty(size), threads if size >= _LARGE else 1
             # Threads that first write to the same huge page at once would each clear a page for it.
             parts = np.array_split(buffer[::_PAGE], threads)
             share(lambda thread, _: parts[thread].fill(0), threads)

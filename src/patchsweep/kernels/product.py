@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from patchsweep.kernels.codelet import codelet
-from patchsweep.kernels.vector import LANES, REGISTERS, VECTOR_BYTES, Emitter, Int, Variable
+from patchsweep.kernels.vector import LANES, REGISTERS, VECTOR_BYTES, Emitter, Int, Variable, Vector
 
 # A block of ROWS x _WIDEST sums fills three quarters of the registers.
 ROWS = REGISTERS // 4
@@ -45,14 +45,17 @@ def product(
     target_pitch: Int,
     fetch: Int,
     fetch_step: Int,
+    *,
+    packing: int,
 ) -> None:
     """target[r] = sum over k of source[rows[r] + terms[k]] * weights[k], for `row_count` rounded up to ROWS.
 
     `rows` and `terms` are tables of byte offsets, so the same routine is a direct convolution and a plain product.
-    Memory from `fetch` on is brought into the cache meanwhile, `fetch_step` bytes for each term.
+    Memory from `fetch` on is brought into the cache meanwhile, `fetch_step` bytes for each term. With a `packing` of 2,
+    each term is a pair of bfloat16.
     """
     panel, done, later = Variable(weights), Variable(emit.integer(0)), Variable(fetch)
-    groups = (row_count + (ROWS - 1)) // ROWS
+    groups, multiply_add = (row_count + (ROWS - 1)) // ROWS, Vector.fma if packing == 1 else Vector.dot_pairs
 
     def multiply_panel(width: int) -> None:
         # Fetching the next panel is spread over all of this one's work, so that weights stream from memory unseen.
@@ -72,7 +75,7 @@ def product(
                 for start, row_sums in zip(starts, sums, strict=True):
                     value = (start + offset).broadcast()
                     for factor, total in zip(factors, row_sums, strict=True):
-                        total.value = value.fma(factor, total.value)
+                        total.value = multiply_add(value, factor, total.value).settled()
             to = target + first * target_pitch + done.value * VECTOR_BYTES
             for row_sums in sums:
                 for column, total in enumerate(row_sums):

@@ -1,10 +1,9 @@
-"""Run a kernel that releases the GIL on several threads at once, and share its tasks among them."""
+"""Run work on PyTorch's threads, and share its tasks among them."""
 
 import ctypes
-import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,34 +11,56 @@ import torch
 from patchsweep.kernels.codelet import helper, pointer, take_ticket
 
 _ROW = 16  # int64 words, so that each thread's counter has cache lines of its own
+_PROCESS = os.getpid()
+_shares: dict[int, Callable[[int], None]] = {}
 
-# parallel_for(begin, end, least for a thread, ranged codelet, its arguments) is part of PyTorch's stable C interface.
+# parallel_for(begin, end, least for a thread, ranged routine, its arguments) is part of PyTorch's stable C interface.
 # Between PyTorch's operators its threads are awake and spinning, so any others would fight them for the cores.
 parallel_for = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch._C.__file__).torch_parallel_for
-parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]
+parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]
 
 
-@functools.cache
-def worker(thread: int | str, process: int) -> ThreadPoolExecutor:
-    """Each name keeps its thread, and so its cache. A forked child is another process, and gets threads anew."""
-    return ThreadPoolExecutor(1, f"patchsweep-{thread}")
+class Team:
+    """Threads with a count of the tasks that each has taken. `address` is for `next_task`."""
+
+    def __init__(self, threads: int) -> None:
+        table = np.zeros((threads + 1, _ROW), np.int64)
+        table[0, 0], self._taken, self.threads, self.address = threads, table[1:], threads, table.ctypes.data
+
+    def run(self, routine: Any, arguments: int) -> None:
+        """Over the threads' numbers. A forked child takes them in turn: OpenMP would wait for threads that are gone."""
+        self._taken.fill(0)
+        parallel_for(0, self.threads, 1 if os.getpid() == _PROCESS else self.threads, routine, arguments)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+def _run_shares(begin: int, end: int, key: int) -> None:
+    for thread in range(begin, end):
+        _shares[key](thread)
 
 
 def share(work: Callable[[int, int], None], threads: int) -> None:
-    """Call `work(thread, team)` on each thread. `team` is for `next_task`."""
-    team = np.zeros((threads + 1, _ROW), np.int64)
-    team[0, 0], address = threads, team.ctypes.data
+    """Call `work(thread, address of the team)` for each thread. The calls must not wait for each other."""
+    team = Team(threads)
     if threads == 1:
-        return work(0, address)
-    others = [worker(thread, os.getpid()).submit(work, thread, address) for thread in range(1, threads)]
+        return work(0, team.address)
+    # No exception passes through PyTorch's frames. Only Ctrl-C can strike outside the `try`.
+    errors: list[BaseException | None] = [KeyboardInterrupt()] * threads
+
+    def attempt(thread: int) -> None:
+        try:
+            work(thread, team.address)
+            errors[thread] = None
+        except BaseException as error:
+            errors[thread] = error
+
+    _shares[team.address] = attempt
     try:
-        work(0, address)
-        for other in others:
-            other.result()
-    except BaseException:
-        team[1:, 0] = 1 << 60
-        wait(others)  # the kernels hold bare addresses, so their buffers must outlive them
-        raise
+        team.run(_run_shares, team.address)
+    finally:
+        del _shares[team.address]
+    if any(errors):
+        raise next(filter(None, errors))
 
 
 @helper

@@ -10,8 +10,9 @@ Maps are (batch, z, y, x, channels). A dilated layer needs no rearranged copy: e
 from typing import Any
 
 import numpy as np
+from numba import carray
 
-from patchsweep.kernels.codelet import call, helper, kernel, pointer
+from patchsweep.kernels.codelet import call, helper, pointer, ranged_kernel
 from patchsweep.kernels.moves import HOLE
 from patchsweep.kernels.threads import next_task
 from patchsweep.kernels.vector import LANES, VECTOR_BYTES
@@ -32,13 +33,16 @@ PART = _record("source gather window channel fetch_step", "offsets")
 
 # Addresses, byte counts and sizes. The fields from `points` on are offsets into a thread's own scratch memory.
 JOB = _record(
-    """target stream product forward inverse weakest gains probes probe_count probe_size
-    channels vectors out_vectors direct direct_weights direct_rows direct_terms direct_depth counting
+    """target stream product multiply forward inverse weakest gains probes probe_count probe_size
+    depth vectors out_vectors direct direct_weights direct_rows direct_terms direct_depth counting
     products weights fetches block block_rows spectra spectra_pitch results results_pitch rejected
     threads memory own_bytes block_bytes points corners gathered energies scratch outputs spare""",
     "target_strides size kernel stride dilation tile computed skip kept counts",
     ("limit", np.float64),
 )
+
+# One phase of a job, on tiles `first` to `stop`. The tables are given by address.
+CALL = _record("job parts part_count finishes finish_count team phase first stop")
 
 WHOLE, FORWARD, MULTIPLY, INVERSE = range(4)
 
@@ -131,14 +135,13 @@ def _start(job: Any, parts: Any, finishes: Any, tile: int, own: int, spectrum: i
     return True
 
 
-@kernel
-def run(jobs: Any, parts: Any, finishes: Any, phase: int, first: int, stop: int, thread: int, team: int) -> None:
+@helper
+def _work(job: Any, parts: Any, finishes: Any, phase: int, first: int, stop: int, thread: int, team: int) -> None:
     """Work on tiles `first` to `stop`, along with the other threads in the `team`.
 
     In phase WHOLE a task is a block of tiles, taken through every step in memory of this thread's own. Otherwise
     the tiles are one block in `shared` memory, and a task is one tile or one frequency of one phase.
     """
-    job = jobs[0]
     own = job.memory + thread * job.own_bytes
     shared = job.memory + job.threads * job.own_bytes + thread * job.block_bytes
     rejected = pointer(shared + job.rejected, np.uint8)
@@ -164,11 +167,11 @@ def run(jobs: Any, parts: Any, finishes: Any, phase: int, first: int, stop: int,
             for frequency in frequencies:
                 spectra = shared + job.spectra + frequency * job.spectra_pitch
                 results = shared + job.results + frequency * job.results_pitch
-                weights = job.weights + frequency * job.channels * job.out_vectors * LANES * 4
-                inputs = (spectra, job.block_rows, count, job.counting, job.channels)
+                weights = job.weights + frequency * job.depth * job.out_vectors * LANES * 4
+                inputs = (spectra, job.block_rows, count, job.counting, job.depth)
                 fetch = (corners[number] + pointer(job.fetches, np.int64)[frequency], parts[number].fetch_step)
                 number = number + 1 if number + 1 < len(parts) else 0
-                call(job.product, (*inputs, weights, job.out_vectors, results, out_pitch, *fetch))
+                call(job.multiply, (*inputs, weights, job.out_vectors, results, out_pitch, *fetch))
         if phase in (WHOLE, INVERSE):
             for row in rows:
                 if not rejected[row]:
@@ -178,3 +181,13 @@ def run(jobs: Any, parts: Any, finishes: Any, phase: int, first: int, stop: int,
                         (results, job.results_pitch, outputs, out_pitch, job.out_vectors, own + job.scratch),
                     )
                     _finish(job, parts, finishes, base + row, own, outputs)
+
+
+@ranged_kernel
+def run(begin: int, end: int, address: int) -> None:
+    """Over threads. Takes a CALL."""
+    given = carray(pointer(address, CALL), 1)[0]
+    job, parts = carray(pointer(given.job, JOB), 1)[0], carray(pointer(given.parts, PART), given.part_count)
+    finishes = carray(pointer(given.finishes, FINISH), given.finish_count)
+    for thread in range(begin, end):
+        _work(job, parts, finishes, given.phase, given.first, given.stop, thread, given.team)

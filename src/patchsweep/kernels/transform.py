@@ -77,13 +77,13 @@ def transform(
 ) -> None:
     """Each point of `source` and `target` holds `vectors` vectors of channels, and lies a pitch after the last."""
     stages = algorithm.stages(role)
-    factored = {}
+    factored, packs = {}, role == "forward" and algorithm.packing > 1
     with emit.loop(vectors * VECTOR_BYTES, VECTOR_BYTES) as channel:
         buffers: list[tuple[Int, Int | int]] = [(source + channel, source_pitch)]
         for number, stage in enumerate(stages[:-1]):
             assert stage_size(stage) * VECTOR_BYTES * 2 <= scratch_bytes(algorithm)
             buffers.append((scratch + number % 2 * scratch_bytes(algorithm) // 2, VECTOR_BYTES))
-        buffers.append((target + channel, target_pitch))
+        buffers.append((target + channel // (1 + packs), target_pitch))
         for stage, (reads, read_pitch), (writes, write_pitch) in zip(stages, buffers, buffers[1:], strict=False):
             for each in stage:
                 key = each.matrix.shape, each.matrix.tobytes()
@@ -95,4 +95,6 @@ def transform(
                     to = writes + targets.entry(line) * write_pitch
                     terms = [(start + read_pitch * point).load() for point in each.reads]
                     for point, value in zip(each.writes, _multiply(*factored[key], terms), strict=True):
-                        (to + write_pitch * point).store(value)
+                        (to + write_pitch * point).store(
+                            value.as_bfloat16() if packs and stage is stages[-1] else value
+                        )

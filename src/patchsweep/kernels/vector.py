@@ -1,6 +1,7 @@
 """Explicit SIMD for Numba: integers and float32 vectors that emit LLVM IR as Python operates on them."""
 
 import operator
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, Self, TypeVar
@@ -24,7 +25,9 @@ def _vector_unit() -> tuple[int, int]:
 
 
 LANES, REGISTERS = _vector_unit()
+MULTIPLIES_BFLOAT16 = {"+avx512f", "+avx512bf16"} <= {*_FEATURES}
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or "+sse2" not in _FEATURES
+_REGISTER = "v" if "+sse2" in _FEATURES else "w" * (platform.machine().lower() in ("arm64", "aarch64"))
 VECTOR_BYTES, CACHE_LINE = 4 * LANES, 64
 
 _FLOAT, _INT32, _INT = ir.FloatType(), ir.IntType(32), ir.IntType(64)
@@ -124,7 +127,7 @@ class Int(Value):
         return Vector(self.builder, first).shuffle([0] * LANES)
 
     def store(self, vector: "Vector") -> None:
-        self.builder.store(vector.ir, self.pointer_to(_VECTOR), align=4)
+        self.builder.store(vector.ir, self.pointer_to(vector.ir.type), align=4)
 
     def stream(self, vector: "Vector") -> None:
         """Store past the caches. The address must be aligned to a vector."""
@@ -163,6 +166,25 @@ class Vector(Value):
 
     def fma(self, factor: Any, addend: Any) -> "Vector":
         return self._intrinsic("fmuladd", factor, addend)
+
+    def dot_pairs(self, factor: "Vector", addend: "Vector") -> "Vector":
+        """Each lane of this and of `factor` holds two bfloat16. Only if the processor MULTIPLIES_BFLOAT16."""
+        pairs = (self.builder.bitcast(each.ir, _INT_VECTOR) for each in (self, factor))
+        return Vector(
+            self.builder, call_llvm(self.builder, "llvm.x86.avx512bf16.dpbf16ps.512", _VECTOR, addend.ir, *pairs)
+        )
+
+    def as_bfloat16(self) -> "Vector":
+        """Rounded, and fit only for storing. Only if the processor MULTIPLIES_BFLOAT16."""
+        kind = ir.VectorType(ir.IntType(16), LANES)
+        return Vector(self.builder, call_llvm(self.builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", kind, self.ir))
+
+    def settled(self) -> "Vector":
+        """The same value, computed before any later load. LLVM would load far ahead, and run out of registers."""
+        if not _REGISTER:
+            return self
+        kind, places = ir.FunctionType(_VECTOR, [_VECTOR]), f"={_REGISTER},0,~{{memory}}"
+        return Vector(self.builder, self.builder.asm(kind, "", places, [self.ir], side_effect=True))
 
     def sqrt(self) -> "Vector":
         return self._intrinsic("sqrt")

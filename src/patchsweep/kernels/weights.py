@@ -67,15 +67,18 @@ def pack_transformed(weight: np.ndarray, algorithm: Algorithm) -> np.ndarray:
     """One packed (channels, outputs) matrix for each of the algorithm's products."""
     outputs, channels = weight.shape[:2]
     taps = weight.reshape(outputs, channels, -1).T
-    columns = channels * round_up(outputs, LANES)
+    columns, packing = channels // algorithm.packing * round_up(outputs, LANES), algorithm.packing
     packed = aligned_zeros(algorithm.products * columns).reshape(-1, columns)
-    pack(taps, packed[: len(taps)])  # each column is transformed in place
     # Winograd's products amplify rounding errors, so its weights are rounded to float32 only at the end.
     matrix = torch.from_numpy(algorithm.weight_matrix()).to(torch.float32 if algorithm.family == "fft" else None)
-    parts = torch.from_numpy(packed).split(max(WORKING_BYTES // 8 // len(matrix), LANES), dim=1)
+    plain = packed[None, : len(taps)] if packing == 1 else np.zeros((packing, len(taps), columns), np.float32)
+    for first, to in enumerate(plain):
+        pack(taps[:, first::packing], to)
+    step, results = max(WORKING_BYTES // 8 // len(matrix), LANES), torch.from_numpy(packed)
     with torch.autocast("cpu", enabled=False):
-        for part in parts:
-            part.copy_(matrix @ part[: len(taps)].to(matrix.dtype))
+        for part, to in zip(torch.from_numpy(plain).split(step, 2), results.split(step, 1), strict=True):
+            values = matrix @ part.permute(1, 2, 0).flatten(1).to(matrix.dtype)
+            (to if packing == 1 else to.view(torch.bfloat16)).copy_(values)  # in float32, over its own input
     return packed
 
 

@@ -122,7 +122,11 @@ def _error(content: bytes, model: Model, layer: str | None, output: str) -> floa
     """On noise of the training images' strength. Probabilities are compared as logarithms, since most are 0 or 1."""
     runtime, rng, rank = extra("onnxruntime", "export"), np.random.default_rng(0), len(model.scales[0])
     session, own, errors = runtime.InferenceSession(content, providers=["CPUExecutionProvider"]), model.preprocess, []
-    mean, std = (0.5, 0.2) if own.colour else (per_channel(own.mean[0], rank), per_channel(own.std[0], rank))
+    mean, std = (
+        (np.array(0.5), np.array(0.2))
+        if own.colour
+        else (per_channel(own.mean[0], rank), per_channel(own.std[0], rank))
+    )
     for size in _CHECKED_SIZES[rank]:
         noise = rng.normal(size=(inputs.stored_channels(model), *size))
         image = ((noise * std + mean) * (own.peak or 1)).astype(np.float32)

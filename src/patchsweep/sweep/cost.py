@@ -6,20 +6,20 @@ Nothing is timed, so a plan is the same from run to run. The constants were fitt
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from patchsweep.geometry import Shape, ceil_div, round_up
 from patchsweep.graph.table import Node
 from patchsweep.kernels.algorithms import Algorithm
 from patchsweep.kernels.fused import FusedLayer, Method, even_block, scratch_size, tile_counts
 from patchsweep.kernels.product import ROWS
-from patchsweep.kernels.vector import VECTOR_BYTES, vectors
+from patchsweep.kernels.vector import MULTIPLIES_BFLOAT16, VECTOR_BYTES, vectors
 
 _WINOGRAD_TILES = (4, 6, 7, 8)
 _FFT_TILES = (8, 10, 12, 14, 16, 20, 24, 32)
 _MOST_TILE_POINTS = 4096
 _L2, _L3 = 900 << 10, 32 << 20
-_LAUNCH = 150_000  # waking the threads and waiting for them
+_LAUNCH = 30_000  # waking the threads and waiting for them
 BATCHING = 1.45  # small maps run this much slower than the counts for large ones say
 PATCH_CUTTING = 3000  # and sorting, besides the copy
 STREAMING = 0.25  # cycles for each byte of weights that come from memory to serve only a few pixels
@@ -28,6 +28,7 @@ STREAMING = 0.25  # cycles for each byte of weights that come from memory to ser
 # times stronger than its weakest window gives that window `contrast` times the error, which must stay in _BUDGET.
 _ERROR, _BUDGET, _LEAST_CONTRAST = 2.7e-8, 6e-5, 4.0
 MOST_CONTRAST = 64.0
+_MOST_ROUNDED_NOISE, _MOST_ROUNDED_CONTRAST = 3.0, 16.0  # in bfloat16
 _DEPTH_BUDGET = 1.1e-4  # errors also grow from layer to layer, so a layer may add this over the number of layers
 
 
@@ -59,7 +60,7 @@ def _direct_algorithm(layer: FusedLayer, size: Shape, threads: int) -> Algorithm
 
 
 @functools.cache
-def _transforms(kernel: Shape) -> list[Algorithm]:
+def _transforms(kernel: Shape, may_round: bool) -> list[Algorithm]:
     found = []
     for family, sizes in (("winograd", _WINOGRAD_TILES), ("fft", _FFT_TILES)):
         for side in sizes:
@@ -67,7 +68,7 @@ def _transforms(kernel: Shape) -> list[Algorithm]:
             fits = all(size > taps or size == 1 for size, taps in zip(tile, kernel, strict=True))
             if fits and 1 < math.prod(tile) <= _MOST_TILE_POINTS:
                 found.append(_algorithm(family, tile, kernel))
-    return found
+    return found + [replace(each, packing=2) for each in found if may_round and each.noise <= _MOST_ROUNDED_NOISE]
 
 
 def _product_cycles(depth: int, outputs: int) -> float:
@@ -83,7 +84,7 @@ def _tile_cycles(layer: FusedLayer, algorithm: Algorithm) -> float:
     cycles = 300 + math.prod(algorithm.tile) * gathering
     if algorithm.products:
         transforms = (vectors(layer.channels) + vectors(outputs)) * (3 + len(algorithm.tile))
-        cycles += algorithm.products * (transforms + _product_cycles(layer.channels, outputs))
+        cycles += algorithm.products * (transforms + _product_cycles(layer.channels // algorithm.packing, outputs))
     elif layer.is_depthwise:
         cycles += pixels * math.prod(layer.kernel) * vectors(outputs)
     elif layer.weight is not None:
@@ -107,24 +108,28 @@ def _transform_cycles(layer: FusedLayer, method: Method, weight_bytes: int, tile
     algorithm, outputs = method.algorithm, layer.finishes[0].channels
     block = even_block(tiles, method, threads)
     blocks = ceil_div(tiles, block)
-    spectrum = algorithm.products * (vectors(layer.channels) + vectors(outputs)) * VECTOR_BYTES
+    spectrum = algorithm.products * (vectors(layer.channels) / algorithm.packing + vectors(outputs)) * VECTOR_BYTES
     working = block * spectrum * 0.6
     in_memory = min((weight_bytes + 2 * working) / _L3, 1) ** 2  # the share of the traffic that misses every cache
     cycles = blocks * weight_bytes * (weight_bytes + working > _L2) * (0.03 + 0.04 * in_memory)
     spilled = tiles * spectrum * (1.4 if method.shared else 1) * min(max(working / _L2 - 0.5, 0), 1)
     cycles += spilled * (0.05 + 0.35 * in_memory)
-    cycles += (round_up(tiles, ROWS) - tiles) * algorithm.products * _product_cycles(layer.channels, outputs)
+    cycles += (
+        (round_up(tiles, ROWS) - tiles)
+        * algorithm.products
+        * _product_cycles(layer.channels // algorithm.packing, outputs)
+    )
     if method.shared:
         return cycles + 3 * blocks * threads * _LAUNCH
     busiest = min(ceil_div(blocks, threads) * block, tiles)
     return cycles + max(busiest * threads - tiles, 0) * (cycles / tiles + _tile_cycles(layer, algorithm))
 
 
-def moving_cycles(pixels: int, results: int, map_bytes: int, arena_bytes: int, threads: int) -> float:
+def moving_cycles(pixels: int, results: int, map_bytes: int, arena_bytes: int, threads: int, team: int) -> float:
     """What a tile costs besides its kernels' work, from the values that it reads, gives and stores."""
-    serial = 400_000 + 4 * pixels
+    serial = 300_000 + 3 * pixels
     # Maps that outgrow the cache go through memory. Smaller ones, if threads share them, go from core to core.
-    per_byte = 0.12 * min(arena_bytes / _L3, 1) if threads == 1 else 0.12 if arena_bytes > 2 * _L3 else 0.3
+    per_byte = 0.12 * min(arena_bytes / _L3, 1) if team == 1 else 0.12 if arena_bytes > 2 * _L3 else 0.3
     return threads * serial + 2 * results + per_byte * map_bytes
 
 
@@ -141,15 +146,15 @@ def set_up_cycles(steps: int, threads: int) -> float:
     return threads * (1_000_000 + 500_000 * steps)
 
 
-def options(layer: FusedLayer, size: Shape, threads: int, depth: int) -> list[Option]:
+def options(layer: FusedLayer, size: Shape, threads: int, depth: int, precision: str) -> list[Option]:
     """Every accurate way to compute `size` outputs of one of `depth` spatial convolutions. The first is direct."""
     matrices = [layer.weight, *(finish.matrix for finish in layer.finishes)]
     # The direct weights are always there, for the tiles that can't be transformed. Their offset table is int64.
     direct_bytes = sum(m[0].size * (vectors(len(m)) * VECTOR_BYTES + 8) for m in matrices if m is not None)
-    found = []
+    found, may_round = [], precision == "bfloat16" and MULTIPLIES_BFLOAT16 and layer.channels % 2 == 0
     for algorithm in [
         _direct_algorithm(layer, size, threads),
-        *([] if layer.is_depthwise else _transforms(layer.kernel)),
+        *([] if layer.is_depthwise else _transforms(layer.kernel, may_round)),
     ]:
         tiles = math.prod(tile_counts(layer, algorithm, size))
         cycles, launch = tiles * _tile_cycles(layer, algorithm), threads * _LAUNCH if threads > 1 else _LAUNCH / 4
@@ -160,12 +165,14 @@ def options(layer: FusedLayer, size: Shape, threads: int, depth: int) -> list[Op
             found.append(Option(method, cycles + idle + launch, cycles / tiles, direct_bytes, scratch))
             continue
         error = _ERROR * algorithm.noise * math.sqrt(max(layer.channels, 16))
-        contrast = min(_BUDGET / error, MOST_CONTRAST)
+        contrast = min(_BUDGET / error, MOST_CONTRAST if algorithm.packing == 1 else _MOST_ROUNDED_CONTRAST)
         if contrast < _LEAST_CONTRAST or error * depth > _DEPTH_BUDGET:
             continue
         weight_bytes = algorithm.products * layer.channels * vectors(layer.finishes[0].channels) * VECTOR_BYTES
+        weight_bytes //= algorithm.packing
+        held = direct_bytes * algorithm.packing + weight_bytes  # rounded weights are transformed from a copy
         for method in _methods(algorithm, weight_bytes, contrast):
             total = cycles + _transform_cycles(layer, method, weight_bytes, tiles, threads)
             scratch = scratch_size(layer, method, threads)
-            found.append(Option(method, total + launch, total / tiles, direct_bytes + weight_bytes, scratch))
+            found.append(Option(method, total + launch, total / tiles, held, scratch))
     return found

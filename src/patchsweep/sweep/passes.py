@@ -44,6 +44,7 @@ class Pass:
         self.scaled_size = shrunk(self.shape[1:], self.scale)
         self.step = tuple(k // s if k % s == 0 else 1 for k, s in zip(self.stride, self.scale, strict=True))
         self._spacing = times(self.step, self.scale)  # of the grid, in pixels of the stored image
+        self._plans: dict[tuple[Shape, int], Plan] = {}
         self.size: Shape = shrunk(self.shape[1:], self.stride)  # of the output
         if isinstance(self.network, PatchNetwork):
             self.features: int = self.network.features
@@ -112,8 +113,13 @@ class Pass:
         return cost.BATCHING * self.batch_plan(patches).cycles / _rounded(patches, 2) + cost.PATCH_CUTTING
 
     def plan(self, size: Shape | None = None, repeats: int = 1) -> Plan:
-        """For regions of the output of this size. A long stride may leave patches too little to share."""
-        size = size or self.size
+        """For regions of the output of this size."""
+        if (key := (size or self.size, repeats)) not in self._plans:
+            self._plans[key] = self._new_plan(*key)
+        return self._plans[key]
+
+    def _new_plan(self, size: Shape, repeats: int) -> Plan:
+        """A long stride may leave patches too little to share."""
         axes = zip(size, self.stride, self._spacing, self.shape[1:], strict=True)
         grid = tuple(min(ceil_div((n - 1) * k, apart) + 1, ceil_div(whole, apart)) for n, k, apart, whole in axes)
         patches = min(math.prod(size), math.prod(grid)) * repeats

@@ -95,9 +95,10 @@ class Planner:
         try:
             return self.plan(request)
         except ArgumentError:
+            needs = self._search(replace(request, card_bytes=0), 1)[0].memory
             raise LayerError(
                 f"{self.whole_image_layer} can't be tiled: it looks at the whole image, and one pass over"
-                f" {show_shape(self.graph.patch)} pixels needs {show_bytes(self._search(replace(request, card_bytes=0), 1)[0].memory)},"
+                f" {show_shape(self.graph.patch)} pixels needs {show_bytes(needs)},"
                 f" past memory={show_bytes(request.budget)}"
             ) from None
 
@@ -124,7 +125,7 @@ class Planner:
         nodes, count = self.graph.nodes, math.prod(shrunk(request.size, tile)) * request.repeats
         work = card_work(self.graph, sizes, request.card_bytes, self._method, request.precision)
         pixels, results = (math.prod(sizes[end]) * nodes[end].channels for end in (0, -1))
-        moving = cost.moving_cycles(pixels, results, 0, 0, 1)
+        moving = cost.moving_cycles(pixels, results, 0, 0, 1, 1)
         cycles = count * max(work.cycles, moving) + min(work.cycles, moving)
         copies = request.pixel_copies * pixels + request.result_copies * results + _PINNED * (pixels + results)
         return self._plan(
@@ -140,9 +141,9 @@ class Planner:
             card=work,
         )
 
-    def _options(self, step: Step, size: Shape, threads: int) -> list[cost.Option]:
+    def _options(self, step: Step, size: Shape, threads: int, precision: str) -> list[cost.Option]:
         assert step.layer
-        found = cost.options(step.layer, size, threads, self._depth)
+        found = cost.options(step.layer, size, threads, self._depth, precision)
         if self._method == "auto":
             return found
         return [option for option in found if option.method.algorithm.family == self._method] or found[:1]
@@ -157,11 +158,11 @@ class Planner:
         copies = 4 * workers * (request.pixel_copies * floats[0] + request.result_copies * floats[-1])
         fixed = self._fixed_bytes + request.reserved + workers * arena + copies + 16 * max(in_torch, default=0)
         written = 4 * sum(floats[step.output] for step in steps)
-        other_cycles = cost.moving_cycles(floats[0], floats[-1], written, workers * arena, team)
+        other_cycles = cost.moving_cycles(floats[0], floats[-1], written, workers * arena, request.threads, team)
         other_cycles += sum(cost.torch_cycles(s.node) * math.prod(sizes[s.output]) for s in steps if not s.layer)
         if self.layout.graph.is_placed and request.size[0] == 1:
             other_cycles += cost.set_up_cycles(len(steps), request.threads)
-        choices = [self._options(step, sizes[step.output], team) for step in steps if step.layer]
+        choices = [self._options(step, sizes[step.output], team, request.precision) for step in steps if step.layer]
         fastest = count * sum(min(option.cycles for option in options) for options in choices)
         for price in _PRICES:
             per_byte = _CYCLES_PER_BYTE + price * fastest / budget

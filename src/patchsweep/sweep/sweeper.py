@@ -34,7 +34,7 @@ from patchsweep.sweep.runner import Runner
 from patchsweep.sweep.sparse import Chosen
 from patchsweep.sweep.streaming import stream
 
-_MOST_BLOCK_BYTES = 1 << 28
+_MOST_BLOCK_BYTES, _MOST_KNOWN = 1 << 28, 16
 _LEAST_SHARE = 1 << 12  # pixels that are worth a task of their own
 Progress = Callable[[int, int], None]  # pixels done, pixels in all
 
@@ -105,6 +105,7 @@ class Sweeper:
             self._preprocess, self._repeats = preprocess.without_repeats()
         self._memory = parse_memory(memory)
         self._threads: int | None = None
+        self._known_passes: dict[Any, list[Pass]] = {}
         self._results, self._blocks, self._precision = Results(), Results(), devices.checked_precision(precision)
         self._names_device = device is not None
         self._settle_on(devices.pick(device))
@@ -148,16 +149,23 @@ class Sweeper:
         raise ArgumentError(f"the image has shape {shape}{converted}, but the network takes ({wanted}), channels first")
 
     def _passes(self, shape: Sequence[int], stride: Any, reserved: int = 0) -> list[Pass]:
-        shape, rank = tuple(map(int, shape)), len(shape) - 1
+        threads = self._threads or torch.get_num_threads()
+        key = tuple(map(int, shape)), repr(stride), reserved, threads
+        if not (passes := self._known_passes.get(key)):
+            if len(self._known_passes) >= _MOST_KNOWN:
+                self._known_passes.clear()
+            passes = self._known_passes[key] = self._new_passes(key[0], stride, reserved, threads)
+        return passes
+
+    def _new_passes(self, shape: Shape, stride: Any, reserved: int, threads: int) -> list[Pass]:
+        rank = len(shape) - 1
         if not 1 <= rank <= 3 or min(shape) < 1:
             raise ArgumentError(f"the image has shape {shape}, but (C, *S) with 1 to 3 spatial axes is needed")
         channels = self._preprocess.channels_from(shape[0]) if isinstance(self._preprocess, Preprocess) else shape[0]
         networks = [self._network(number, shape, channels) for number in range(len(self._nets))]
         tile = None if self._tile is None else per_axis("tile", self._tile, rank)
         hardware: dict[str, Any] = {"precision": self._precision, "device": self.device, "card_bytes": self._card_bytes}
-        request = Request(
-            (), self._threads or torch.get_num_threads(), self._memory, tile, reserved=reserved, **hardware
-        )
+        request = Request((), threads, self._memory, tile, reserved=reserved, **hardware)
         scales, stride = enumerate(scale_factors(self._scales, rank)), per_axis("stride", stride, rank)
         return [Pass(networks[n % len(networks)], shape, channels, scale, stride, request) for n, scale in scales]
 
@@ -196,7 +204,7 @@ class Sweeper:
     def for_workers(self, threads: int) -> Self:
         """A copy that plans for so many threads on any machine, and holds none of the user's code that it can spare."""
         other = copy.copy(self)
-        other._threads = threads
+        other._threads, other._known_passes = threads, {}
         if self.device != devices.CPU and not self._names_device:  # the workers may have no card
             other._settle_on(devices.CPU)
         other._nets = [None if ready else net for net, ready in zip(self._nets, self._networks, strict=True)]

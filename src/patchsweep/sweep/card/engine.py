@@ -1,21 +1,27 @@
 """Run plans on a card. Each tile in flight has a thread and a stream, so one's transfers overlap another's work."""
 
+import functools
 import math
 import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
 
 from patchsweep import devices
-from patchsweep.kernels.threads import worker
 from patchsweep.kernels.vector import LANES
 from patchsweep.sweep.card.program import Program
 from patchsweep.sweep.plan import Plan
 from patchsweep.sweep.tasks import Task
+
+
+@functools.cache
+def _thread(stream: int, process: int) -> ThreadPoolExecutor:
+    """It lasts, since cuDNN keeps its plans by thread."""
+    return ThreadPoolExecutor(1, f"patchsweep-card-{stream}")
 
 
 class CardEngine:
@@ -51,14 +57,14 @@ class CardEngine:
         return task
 
     def run(self, plan: Plan, tasks: Iterable[Task]) -> Iterator[Any]:
-        """The caller's thread reads the next tile meanwhile. The others last, since cuDNN keeps its plans by thread."""
+        """The caller's thread reads the next tile meanwhile."""
         with self._lock:
             program = self._program(plan)
         pending: deque[Future[Task]] = deque()
         try:
             for number, task in enumerate(tasks):
                 stream = number % plan.workers
-                pending.append(worker(f"card-{stream}", os.getpid()).submit(self._compute, program, task, stream))
+                pending.append(_thread(stream, os.getpid()).submit(self._compute, program, task, stream))
                 if len(pending) > plan.workers:
                     yield pending.popleft().result().finish()
             while pending:
