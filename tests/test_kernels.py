@@ -15,8 +15,8 @@ from patchsweep.kernels.algorithms import Algorithm
 from patchsweep.kernels.fused import Finish, FusedLayer, Method, scratch_size
 from patchsweep.kernels.layer import PreparedLayer, Source
 from patchsweep.kernels.memory import aligned_zeros
-from patchsweep.kernels.threads import share
 from patchsweep.kernels.moves import Part
+from patchsweep.kernels.threads import share
 from patchsweep.kernels.vector import LANES
 from patchsweep.kernels.weights import PackedWeights
 

@@ -123,7 +123,7 @@ def test_where_reads_and_computes_only_what_it_needs(small_blocks, monkeypatch):
     PIL.Image.fromarray(mask).save("mask.png")
     tiles, task = [], runner.Runner._task
     monkeypatch.setattr(
-        runner.Runner, "_task", lambda self, plan, tile, sink: tiles.append(tile) or task(self, plan, tile, sink)
+        runner.Runner, "_task", lambda self, plan, tile, *rest: tiles.append(tile) or task(self, plan, tile, *rest)
     )
     ps.predict(brightest(), "a.tif", "out.tif", where="mask.png", probabilities=True)
     inside = np.asarray(PIL.Image.fromarray(mask).resize((131, 97), PIL.Image.Resampling.NEAREST)) > 0

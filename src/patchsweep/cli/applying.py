@@ -57,7 +57,9 @@ def predict(
     wanted |= {"areas": areas, "overwrite": overwrite}
     sweep: dict[str, Any] = {"stride": options.whole_numbers("stride", stride), "memory": memory, "client": scheduler}
     sweep |= {"device": device, "precision": precision}
-    work = functools.partial(ps.predict, **wanted, **sweep, **reading, stack=stack, any_pixel_size=any_pixel_size)
+    work = functools.partial(
+        options.library("predict"), **wanted, **sweep, **reading, stack=stack, any_pixel_size=any_pixel_size
+    )
     _over_images(work, model, images, out, "Labelled", "labels")
 
 
@@ -87,7 +89,13 @@ def features(
     sweep: dict[str, Any] = {"layer": layer, "stride": options.whole_numbers("stride", stride), "memory": memory}
     sweep |= {"client": scheduler, "any_pixel_size": any_pixel_size, "device": device, "precision": precision}
     work = functools.partial(
-        ps.features, **labels, **sweep, stack=stack, **reading, preprocessed=preprocessed, overwrite=overwrite
+        options.library("features"),
+        **labels,
+        **sweep,
+        stack=stack,
+        **reading,
+        preprocessed=preprocessed,
+        overwrite=overwrite,
     )
     _over_images(work, model, images, out, "Computed the features of", "features")
 
@@ -153,6 +161,6 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the dense model as ONNX, preprocessing included, and check it on ONNX Runtime."""
-    result = ps.export(model, out, features=features, layer=layer, overwrite=overwrite)
+    result = options.library("export")(model, out, features=features, layer=layer, overwrite=overwrite)
     tables.say(f"{out} takes {result.takes}, and gives {' and '.join(result.outputs)}")
     tables.say(f"On ONNX Runtime it differs from patchsweep by {result.error:.0e} of the largest value")

@@ -1,5 +1,7 @@
 """The command line: a thin layer over the library."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -24,6 +26,7 @@ for command in (demo, train, predict, evaluate, features, convert, export, pack,
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # names may be in any script
+    atexit.register(gc.freeze)  # the last collection would only delay the exit
     try:
         app(prog_name="patchsweep")
     except (ps.Error, OSError) as error:

@@ -1,6 +1,7 @@
 """The arguments that several commands share, and how their text is read."""
 
 import functools
+import gc
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+import patchsweep as ps
 from patchsweep.errors import ArgumentError
 
 Images = Annotated[
@@ -53,6 +55,16 @@ _READING = {
     "series": Annotated[int | None, typer.Option(metavar="N", help="Read only this series, from 0.")],
     "time": Annotated[int | None, typer.Option(metavar="N", help="Read only this time point, from 0.")],
 }
+
+
+def library(name: str) -> Any:
+    """A public name, loaded without the garbage collector, which would walk PyTorch's objects over and over."""
+    gc.disable()
+    try:
+        return getattr(ps, name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def reads_images(command: Callable[..., None]) -> Callable[..., None]:

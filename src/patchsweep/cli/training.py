@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 import typer
 
-import patchsweep as ps
 from patchsweep.cli import options, tables
 from patchsweep.cli.options import (
     Classes,
@@ -34,10 +33,11 @@ def demo(
     overwrite: Overwrite = False,
 ) -> None:
     """Scribble on a made-up scene, train, and label a second one."""
+    run = options.library("demo")
     from patchsweep.cli import display
 
     with display.TrainingDisplay() as observer:
-        result = ps.demo(out, overwrite, observer)
+        result = run(out, overwrite, observer)
     tables.say(f"Second scene: mean IoU {result.score.mean_iou:.3f}, pixel error {result.score.pixel_error:.1%}")
     tables.say(f"Swept at {result.pixels_per_second / 1e6:.1f} million pixels a second")
     tables.say(f"Look at {result.picture}")
@@ -80,11 +80,12 @@ def train(
     **reading: Any,
 ) -> None:
     """Learn a model from scribbles or masks. Ctrl-C keeps the best model so far."""
+    run = options.library("train")
     from patchsweep.cli import display
     from patchsweep.learn.train import picture_of
 
     with display.TrainingDisplay() as observer:
-        model = ps.train(
+        model = run(
             images,
             scribbles,
             masks=masks,
@@ -140,6 +141,7 @@ def pretrain(
     **reading: Any,
 ) -> None:
     """Train an autoencoder, whose encoder can start train. A killed run goes on when run again."""
+    run = options.library("pretrain")
     from patchsweep.cli import display
 
     budget: dict[str, Any] = {
@@ -153,7 +155,7 @@ def pretrain(
     sizes = {"patch": options.whole_numbers("patch", patch), "shape": options.whole_numbers("shape", shape)}
     data: dict[str, Any] = sizes | {"stack": stack, **reading, "spacing": options.spacing(spacing)}
     with display.TrainingDisplay() as observer:
-        model = ps.pretrain(
+        model = run(
             source,
             out,
             **budget,
@@ -190,7 +192,7 @@ def convert(
     overwrite: Overwrite = False,
 ) -> None:
     """Make a model from a Torch7 or PyTorch patch network."""
-    model = ps.convert(
+    model = options.library("convert")(
         source,
         options.whole_numbers("patch", patch),
         out,

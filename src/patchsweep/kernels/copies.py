@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from patchsweep.geometry import Shape
-from patchsweep.kernels.codelet import call, codelet, kernel, pointer
+from patchsweep.kernels.codelet import call, codelet, kernel, pointer, ranged_kernel
 from patchsweep.kernels.memory import STREAM_FROM
-from patchsweep.kernels.threads import next_task, share
+from patchsweep.kernels.threads import Team, next_task, share
 from patchsweep.kernels.vector import LANES, VECTOR_BYTES, Emitter, Int, Variable, vectors
 
 _VALUES_A_TASK, _TASKS = 1 << 16, 64
@@ -38,16 +38,38 @@ def _transpose(
                 (Int.stream if streams else Int.store)(target + (channel + row) * plane + x * 4, values)
 
 
-@kernel
-def _each_row(routine: int, firsts: Any, seconds: Any, others: Any, thread: int, team: int) -> None:
-    """Call a codelet for each row, with that row's entries of `firsts` and `seconds` as its arguments 0 and 4."""
-    count = len(firsts) // _TASKS + 1  # taking a task waits for all stores
-    while True:
-        task = next_task(team, thread, len(firsts) // count + 1)
-        if task < 0:
-            return
-        for row in range(task * count, min((task + 1) * count, len(firsts))):
-            call(routine, (firsts[row], others[0], others[1], others[2], seconds[row], others[3]))
+@ranged_kernel
+def _each_row(begin: int, end: int, address: int) -> None:
+    given = pointer(address, np.int64)
+    routine, team, rows, firsts, seconds = (
+        given[0],
+        given[1],
+        given[2],
+        pointer(given[3], np.int64),
+        pointer(given[4], np.int64),
+    )
+    count = rows // _TASKS + 1  # taking a task waits for all stores
+    for thread in range(begin, end):
+        task = next_task(team, thread, rows // count + 1)
+        while task >= 0:
+            for row in range(task * count, min((task + 1) * count, rows)):
+                call(routine, (firsts[row], given[5], given[6], given[7], seconds[row], given[8]))
+            task = next_task(team, thread, rows // count + 1)
+
+
+class _Rows:
+    """Calls a codelet for each row, with that row's entries of `firsts` and `seconds` as its arguments 0 and 4."""
+
+    def __init__(
+        self, routine: int, firsts: np.ndarray, seconds: np.ndarray, others: Shape, threads: int, *kept: Any
+    ) -> None:
+        self._team, self._kept = Team(threads), (firsts, seconds, kept)
+        self._table = np.array(
+            [routine, self._team.address, len(firsts), firsts.ctypes.data, seconds.ctypes.data, *others]
+        )
+
+    def __call__(self) -> None:
+        self._team.run(_each_row(), self._table.ctypes.data)
 
 
 def to_planes(picks: Sequence[np.ndarray], target: np.ndarray, source: np.ndarray, threads: int) -> None:
@@ -60,11 +82,11 @@ def to_planes(picks: Sequence[np.ndarray], target: np.ndarray, source: np.ndarra
     starts = outer_sum(
         [np.arange(count) * stride for count, stride in zip(size[:-1], target.strides[1:], strict=False)]
     )
-    others = np.array([columns.ctypes.data, size[-1], channels, target.strides[0]])
+    others = columns.ctypes.data, size[-1], channels, target.strides[0]
     addresses = outer_sum(rows) + source.ctypes.data, starts + target.ctypes.data
     is_aligned = not math.gcd(target.ctypes.data, 4 * size[-1], *target.strides[:-1]) % VECTOR_BYTES
     routine = _transpose(streams=is_aligned and channels * target.strides[0] > STREAM_FROM)
-    share(functools.partial(_each_row, routine, *addresses, others), min(threads, target.size // _VALUES_A_TASK + 1))
+    _Rows(routine, *addresses, others, min(threads, target.size // _VALUES_A_TASK + 1))()
 
 
 @kernel
@@ -152,8 +174,7 @@ def bind_resize(
     routine, numbers = _blend(row_taps=rows.shape[1], taps=columns.shape[1]), np.arange(len(rows))
     addresses = rows.ctypes.data + numbers * rows.strides[0], target.ctypes.data + numbers * target.strides[-3]
     pitch = vectors(target.shape[-1]) * VECTOR_BYTES
-    work = functools.partial(_each_row, routine, *addresses, np.array([columns.ctypes.data, len(columns), pitch, 0]))
-    return lambda _kept=(rows, columns): share(work, threads)  # type: ignore[misc]
+    return _Rows(routine, *addresses, (columns.ctypes.data, len(columns), pitch, 0), threads, rows, columns)
 
 
 def _tap_table(offsets: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -11,13 +11,24 @@ import torch
 from patchsweep.kernels.codelet import helper, pointer, take_ticket
 
 _ROW = 16  # int64 words, so that each thread's counter has cache lines of its own
-_PROCESS = os.getpid()
+_PROCESS, _parents_threads = os.getpid(), 0
 _shares: dict[int, Callable[[int], None]] = {}
 
 # parallel_for(begin, end, least for a thread, ranged routine, its arguments) is part of PyTorch's stable C interface.
 # Between PyTorch's operators its threads are awake and spinning, so any others would fight them for the cores.
 parallel_for = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch._C.__file__).torch_parallel_for
 parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]
+
+
+def planned() -> int:
+    """The threads to plan for. A plan decides the order of sums, so a child that runs alone keeps its parent's."""
+    return _parents_threads or torch.get_num_threads()
+
+
+def keep_to_one() -> None:
+    global _parents_threads
+    _parents_threads = planned()
+    torch.set_num_threads(1)
 
 
 class Team:

@@ -84,6 +84,5 @@ def pack_transformed(weight: np.ndarray, algorithm: Algorithm) -> np.ndarray:
 
 def channel_gains(weight: np.ndarray) -> np.ndarray:
     """How strongly each input channel drives the outputs, relative to the strongest; -1 up to a whole vector."""
-    axes = (0, *range(2, weight.ndim))
-    gains = np.maximum(weight.max(axes), -weight.min(axes))
+    gains = np.maximum(weight.max(0), -weight.min(0)).reshape(weight.shape[1], -1).max(1)
     return np.pad(gains / (gains.max() or 1), (0, -len(gains) % LANES), constant_values=-1).astype(np.float32)

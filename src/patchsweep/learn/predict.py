@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -19,6 +19,7 @@ from patchsweep.formats.readers.stored import Choice, Reading
 from patchsweep.formats.stage import Claim, is_unfinished
 from patchsweep.formats.where import is_tissue, mask_of
 from patchsweep.geometry import Region, Shape, per_axis
+from patchsweep.learn import forks
 from patchsweep.learn.areas import write_areas
 from patchsweep.learn.labeller import Labelled, Labeller
 from patchsweep.learn.model import Model, as_model
@@ -52,6 +53,7 @@ class _Job:
     extras: tuple[str, ...]
     any_pixel_size: bool
     overwrite: bool
+    writable: set[Path] = field(default_factory=set)  # folders that have been tried
 
     def _note(self, source: Path, where: Path | None) -> str:
         """Everything that the outputs depend on."""
@@ -65,7 +67,9 @@ class _Job:
         paths = [path for path in outputs.paths() if self.overwrite or writers.read_note(path) != note]
         for path in reversed(paths):
             is_orphan = path in outputs.previews.values() and writers.read_note(path) is not None  # its labels are gone
-            files.refuse_to_replace(path, self.overwrite or is_orphan)
+            if path.exists() or path.parent not in self.writable:
+                files.refuse_to_replace(path, self.overwrite or is_orphan)
+                self.writable.add(path.parent)
         return paths
 
     def _label(
@@ -96,6 +100,7 @@ class _Job:
         if not self._missing(outputs, note) and not is_unfinished(outputs.main):
             return None
         images = self.model.images_of(source, self.choice)
+        forks.leave_to_parent_if_large(images)
         if source in outputs.labels:
             writers.check_format(outputs.main, np.dtype(classes.dtype), images=images)
         elif self.stride[0] > 1 and len(self.stride) == 3:
@@ -197,11 +202,11 @@ def predict(
     def labeller_for(rank: int) -> Labeller:
         return Labeller(model.for_rank(rank), (1,) * (rank - len(stride)) + stride, memory)
 
-    labeller_for(len(model.patch))
+    processes = functools.partial(forks.count_for, labeller_for(len(model.patch)).sweeper, memory)
     with site_for(client) as site:
         job = _Job(model, labeller_for, site, choice, stride, memory, extras, any_pixel_size, overwrite)
         report = for_each(
-            targets, lambda source, own: job.run(source, planned[source], masks[source], own), progress, site
+            targets, lambda source, own: job.run(source, planned[source], masks[source], own), progress, site, processes
         )
     report.unlabelled = [source for source in planned if source not in masks]
     if areas:

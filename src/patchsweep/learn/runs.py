@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from patchsweep.formats import files
 from patchsweep.formats.images import Image
 from patchsweep.formats.readers import holds_a_stack
 from patchsweep.formats.stage import Stage
+from patchsweep.learn import forks
 from patchsweep.learn.model import Model
 from patchsweep.sweep.blocks import Cut, Site, Work
 from patchsweep.sweep.sweeper import Progress, counter
@@ -80,8 +81,12 @@ def for_each(
     work: Callable[[Path, Progress], Outcome | None],
     progress: Callable[[float], None] | None,
     site: Site,
+    processes: Callable[[], int],
 ) -> Report:
-    """Call `work(image, progress)`, which gives None if the output was there. A cluster gets a few at once."""
+    """Call `work(image, progress)`, which gives None if the output was there. A cluster gets a few at once.
+
+    Here, so many `processes` may share the small ones, once the first has loaded the kernels and packed the weights.
+    """
     report, shares, total = Report(), dict.fromkeys(targets, 0.0), 0.0
 
     def advance(source: Path, done: int, pixels: int) -> None:
@@ -90,18 +95,27 @@ def for_each(
         if progress:
             progress(min(round(total / len(targets), 9), 1))
 
-    def attempt(source: Path) -> Outcome | FileError | None:
+    def attempt(source: Path, is_shown: bool = True) -> Outcome | FileError | None:
         try:
-            return work(source, functools.partial(advance, source))
+            return work(source, functools.partial(advance, source) if is_shown else lambda *_: None)
         except FileError as error:
             return FileError(str(error))  # without its traceback, which holds the image
         finally:
+            if is_shown:
+                advance(source, 1, 1)
+
+    def here() -> Iterator[Outcome | FileError | None]:
+        first, *others = targets
+        done = {first: attempt(first)}
+        for source, outcome in forks.results(functools.partial(attempt, is_shown=False), others, processes()):
+            done[source] = outcome
             advance(source, 1, 1)
+        return (done[source] if source in done else attempt(source) for source in targets)
 
     with contextlib.ExitStack() as stack:
         threads = ThreadPoolExecutor(min(2 * site.workers + 1, _MOST_AT_ONCE))
         stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-        outcomes = (threads.map if site.workers and len(targets) > 1 else map)(attempt, targets)
+        outcomes = threads.map(attempt, targets) if site.workers and len(targets) > 1 else here()
         for target, outcome in zip(targets.values(), outcomes, strict=True):
             if isinstance(outcome, FileError):
                 report.failures.append(outcome)

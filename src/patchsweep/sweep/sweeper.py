@@ -19,6 +19,7 @@ from patchsweep.geometry import Region, Shape, minus, per_axis, plus, show_shape
 from patchsweep.graph.capture import first_convolution, if_obvious
 from patchsweep.graph.table import Graph
 from patchsweep.kernels.memory import Results
+from patchsweep.kernels.threads import planned
 from patchsweep.memory import DEFAULT_MEMORY, parse_memory
 from patchsweep.preprocess import Convert, Preprocess, count_scales, listed_scales, scale_factors, type_peak
 from patchsweep.sweep import arrays
@@ -149,7 +150,7 @@ class Sweeper:
         raise ArgumentError(f"the image has shape {shape}{converted}, but the network takes ({wanted}), channels first")
 
     def _passes(self, shape: Sequence[int], stride: Any, reserved: int = 0) -> list[Pass]:
-        threads = self._threads or torch.get_num_threads()
+        threads = self._threads or planned()
         key = tuple(map(int, shape)), repr(stride), reserved, threads
         if not (passes := self._known_passes.get(key)):
             if len(self._known_passes) >= _MOST_KNOWN:
@@ -194,8 +195,13 @@ class Sweeper:
         return replace(first, memory=max(plan.memory for plan in (first, *others)), notes=(*first.notes, *scales))
 
     def _new_result(self, shape: Shape, plans: Sequence[Plan]) -> np.ndarray:
-        used = max([self._engine.held_bytes, *(plan.memory for plan in plans)])
+        used = max([self.held_bytes, *(plan.memory for plan in plans)])
         return self._results.new(shape, torch.get_num_threads(), self.budget - used)
+
+    @property
+    def held_bytes(self) -> int:
+        """For the images so far."""
+        return self._engine.held_bytes
 
     @property
     def budget(self) -> int:
