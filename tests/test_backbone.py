@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import PIL.Image
 import pytest
 import tifffile
@@ -222,3 +223,12 @@ def test_the_pretrained_trunk_tells_a_streets_things_apart(public_data, monkeypa
         assert "downloaded" in str(error)
         pytest.skip("the model hub can't be reached")
     assert ps.evaluate(model.predict(images[0]), masks=masks[0], ignore=11).pixel_error < 0.25
+
+
+@pytest.mark.parametrize("size", [(70, 131), (3, 20, 9)])
+def test_the_export_equals_the_model(tiny, model, size):
+    image = np.random.default_rng(0).integers(256, size=(1, *size), dtype=np.uint8)
+    model = model if len(size) == 2 else ps.train(image, image // 100, backbone=tiny, steps=2)
+    ps.export(model, "m.onnx")
+    probabilities, _ = onnxruntime.InferenceSession("m.onnx").run(None, {"image": np.float32(image)[None]})
+    assert_exact(probabilities[0], model.probabilities(image))

@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import tifffile
-from tasks import scene, write_task
+from tasks import scene, small, write_task
 
 import patchsweep as ps
 
@@ -185,3 +185,30 @@ def test_demo(tmp_path, monkeypatch, run):
     assert f"mean IoU {score:.3f}" in printed
     assert ps.open_image("here/demo.png").shape[2] > 3 * 512
     assert "already there" in run("demo here")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_forked_processes_give_the_same_files_and_leave_large_images(tmp_path, monkeypatch, set_threads):
+    set_threads(2)
+    monkeypatch.setattr("patchsweep.learn.forks._MOST_VALUES", 1000)
+    model, rng, here = ps.convert(small(1, 3), classes="a,b,c"), np.random.default_rng(0), []
+    (images := tmp_path / "many").mkdir()
+    for number in range(40):
+        PIL.Image.fromarray(rng.integers(256, size=(20, 90 if number == 7 else 30), dtype=np.uint8)).save(
+            images / f"{number}.png"
+        )
+    (images / "9.png").write_bytes(b"no image")
+    images_of = ps.Model.images_of
+    monkeypatch.setattr(
+        ps.Model, "images_of", lambda self, path, *rest: here.append(path.stem) or images_of(self, path, *rest)
+    )
+
+    def files_of(out, **options):
+        with pytest.raises(ps.Error, match=r"9\.png") as failure:
+            ps.predict(model, images, out, probabilities=True, **options)
+        assert [path.stem for path in failure.value.report.written] == [str(n) for n in range(40) if n != 9]
+        return {path.relative_to(out): path.read_bytes() for path in out.rglob("*.*")}
+
+    forked = files_of(tmp_path / "forked")
+    assert here == ["0", "7"]
+    assert forked == files_of(tmp_path / "alone", memory="4GB") and len(forked) == 3 * 39

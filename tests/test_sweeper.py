@@ -269,3 +269,10 @@ def test_bfloat16_is_near_and_keeps_a_nan_in_its_patches(rank, width):
     sweeper, expected = ps.Sweeper(net, patch, precision="bfloat16", method="fft"), each_pixel(net, image, patch)
     assert "in bfloat16" in str(sweeper.plan(image.shape))
     np.testing.assert_allclose(sweeper(image), expected, rtol=0, atol=0.01 * np.nanmax(abs(expected)))
+
+
+def test_results_that_are_written_past_the_cache(monkeypatch):
+    monkeypatch.setattr("patchsweep.kernels.copies.STREAM_FROM", 0)
+    (net, patch), image = two_pools(), noise(3, 21, 64)
+    for tile in (None, (8, 32), (8, 20)):
+        assert_exact(ps.Sweeper(net, patch, tile=tile)(image), each_pixel(net, image, patch))

@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -116,5 +117,8 @@ def sidecars(path: Path) -> list[Path]:
     suffix = path.suffix
     last = "W" if suffix.isupper() else "w"
     endings = (suffix[:2] + suffix[-1:] + last, suffix + last, ".wld", f"{suffix}.aux.xml") if suffix else ()
-    found = (file for ending in endings if (file := path.with_name(path.stem + ending)).is_file())
-    return [file for file in found if file.suffix != ".xml" or b"<GeoTransform>" in file.read_bytes()]
+    stem = str(path).removesuffix(suffix)  # paths are slow to make, and most images have none of these
+    found = (Path(stem + ending) for ending in endings if os.access(stem + ending, os.F_OK))
+    return [
+        file for file in found if file.is_file() and (file.suffix != ".xml" or b"<GeoTransform>" in file.read_bytes())
+    ]

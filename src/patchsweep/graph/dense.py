@@ -6,6 +6,7 @@ layer keeps its weights, loses its stride and has its dilation multiplied by `st
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -110,7 +111,7 @@ class DenseNetwork(nn.Module):
         super().__init__()
         graph = if_obvious(net, patch, functools.partial(capture, net))
         self.net, self.patch, self.training = net, patch, net.training
-        self._graphs = {}
+        self._graphs, self._sized = {}, dict[Any, Graph]()
         if graph:
             rewrite(graph)  # refuses now, and not at the first call
             self._graphs[graph.channels, graph.patch] = graph
@@ -130,16 +131,18 @@ class DenseNetwork(nn.Module):
         if any(size < patch for size, patch in zip(shape[2:], graph.patch, strict=True)):
             given, patch = show_shape(shape[2:]), show_shape(graph.patch)
             raise ArgumentError(f"images of {given} are smaller than the {patch} patch; pad them, or use Sweeper")
-        return _ready(graph, self.net, shape[2:])
+        if (sized := (*key, *map(operator.gt, shape[2:], graph.patch))) not in self._sized:
+            self._sized[sized] = for_size(graph, shape[2:])
+        return _ready(self._sized[sized], self.net)
 
 
-def _ready(graph: Graph, net: nn.Module, size: Shape) -> Graph:
-    return follow_mode(bind(for_size(graph, size), net), net)
+def _ready(graph: Graph, net: nn.Module) -> Graph:
+    return follow_mode(bind(graph, net), net)
 
 
 def run_dense(graph: Graph, net: nn.Module, images: Tensor) -> Tensor:
     """A captured network's output for every patch of (N, C, *S) images, with its parameters and its mode."""
-    return evaluate(_ready(graph, net, tuple(images.shape[2:])), images)
+    return evaluate(_ready(for_size(graph, tuple(images.shape[2:])), net), images)
 
 
 def densify(net: nn.Module, patch: int | Sequence[int]) -> DenseNetwork:

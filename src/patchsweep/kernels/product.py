@@ -48,7 +48,7 @@ def product(
     *,
     packing: int,
 ) -> None:
-    """target[r] = sum over k of source[rows[r] + terms[k]] * weights[k], for `row_count` rounded up to ROWS.
+    """target[r] = sum over k of source[rows[r] + terms[k]] * weights[k], for `row_count` rounded up to ROWS / 2.
 
     `rows` and `terms` are tables of byte offsets, so the same routine is a direct convolution and a plain product.
     Memory from `fetch` on is brought into the cache meanwhile, `fetch_step` bytes for each term. With a `packing` of 2,
@@ -61,8 +61,9 @@ def product(
         # Fetching the next panel is spread over all of this one's work, so that weights stream from memory unseen.
         ahead = Variable(panel.value + depth * (width * VECTOR_BYTES))
         stride = (groups + (_WIDEST * VECTOR_BYTES - 1)) // groups
-        with emit.loop(row_count, ROWS) as first:
-            starts = [source + rows.entry(first + row) for row in range(ROWS)]
+
+        def multiply_rows(first: Int, count: int) -> None:
+            starts = [source + rows.entry(first + row) for row in range(count)]
             sums = [[Variable(emit.vector(0.0)) for _ in range(width)] for _ in starts]
             with emit.loop(depth) as k:
                 line = panel.value + k * (width * VECTOR_BYTES)
@@ -81,6 +82,11 @@ def product(
                 for column, total in enumerate(row_sums):
                     (to + column * VECTOR_BYTES).store(total.value)
                 to += target_pitch
+
+        with emit.loop(row_count, ROWS) as first, emit.either(row_count - first > ROWS // 2) as branches:
+            for branch, count in zip(branches, (ROWS, ROWS // 2), strict=True):
+                with branch:
+                    multiply_rows(first, count)
 
     with emit.repeat(lambda: done.value < vectors):
         left = vectors - done.value

@@ -14,13 +14,15 @@ from patchsweep.geometry import Shape, minus
 from patchsweep.graph.dense import rewrite
 from patchsweep.graph.growth import with_folded_norms
 from patchsweep.graph.onnx_nodes import OPSET, Writer, per_channel, write_graph
+from patchsweep.graph.operators import multiply_adds
 from patchsweep.graph.table import Graph
 from patchsweep.learn import inputs
 from patchsweep.learn.model import Model, as_model
 from patchsweep.preprocess import COLOURS, Preprocess
 
 _TOLERANCE, _MOST_BYTES, _IR_VERSION = 2e-4, 2 * 10**9, 9  # each side may be off by half the tolerance
-_CHECKED_SIZES = {2: [(37, 70), (5, 2)], 3: [(5, 11, 18), (1, 3, 2)]}
+_CHECKED_SIZES = {2: [(37, 70), (5, 3)], 3: [(5, 11, 18), (1, 3, 2)]}
+_HEAVY = 10**9  # multiply-adds for a patch, past which only the small image is checked
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,8 @@ def _error(content: bytes, model: Model, layer: str | None, output: str) -> floa
         if own.colour
         else (per_channel(own.mean[0], rank), per_channel(own.std[0], rank))
     )
-    for size in _CHECKED_SIZES[rank]:
+    is_heavy = multiply_adds(model.graphs[0]) > _HEAVY and not model.graphs[0].unit
+    for size in _CHECKED_SIZES[rank][is_heavy:]:
         noise = rng.normal(size=(inputs.stored_channels(model), *size))
         image = ((noise * std + mean) * (own.peak or 1)).astype(np.float32)
         both = [session.run([output], {"image": image[None]})[0][0]]

@@ -32,9 +32,9 @@ from patchsweep.learn.runs import FINISHING_BYTES, Outcome, Report, for_each, is
 from patchsweep.memory import parse_memory
 from patchsweep.preprocess import type_peak
 from patchsweep.sweep.arrays import site_for
-from patchsweep.sweep.blocks import Site
+from patchsweep.sweep.blocks import Progress, Site
 from patchsweep.sweep.reader import Reader
-from patchsweep.sweep.sweeper import Progress, Sweeper
+from patchsweep.sweep.sweeper import Sweeper
 
 _IMAGE_ENDINGS = (".tif", ".tiff", ".nii", ".nii.gz", ".npy")
 

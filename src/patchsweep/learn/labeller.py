@@ -13,8 +13,7 @@ from patchsweep.formats.lazy import Array
 from patchsweep.geometry import Region, Shape, per_axis, plus
 from patchsweep.kernels.decisions import best_classes
 from patchsweep.sweep.arrays import site_for
-from patchsweep.sweep.blocks import Advance, Cut, Work
-from patchsweep.sweep.sweeper import Progress, counter
+from patchsweep.sweep.blocks import Advance, Cut, Progress, Work, counter
 
 if TYPE_CHECKING:
     from patchsweep.learn.model import Model

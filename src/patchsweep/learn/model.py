@@ -27,8 +27,9 @@ from patchsweep.graph.table import Graph
 from patchsweep.learn import inputs, model_file
 from patchsweep.learn.labeller import Labeller
 from patchsweep.preprocess import Preprocess
+from patchsweep.sweep.blocks import Progress
 from patchsweep.sweep.plan import Plan
-from patchsweep.sweep.sweeper import Progress, Sweeper
+from patchsweep.sweep.sweeper import Sweeper
 
 _RECONSTRUCTED_AT_ONCE, _MANY_UNITS = 64, 32
 SMOOTHING = "the smoothing"  # of a model's scores, which is not its last layer

@@ -1,5 +1,6 @@
 """Where the results of `predict` go."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +40,12 @@ def plan_outputs(
         groups = {images: (named, out, images.resolve().name)}
     else:
         groups = {source: ({source: path}, out, files.stem(path)) for source, path in named.items()}
-    planned, inputs = {}, {*map(Path.resolve, sources)}
+    whole, around = functools.cache(Path.resolve), {images.resolve(), *images.resolve().parents}
+
+    def resolved(path: Path) -> Path:
+        return path.resolve() if path.name in ("", "..") or path.is_symlink() else whole(path.parent) / path.name
+
+    planned, inputs = {}, {*map(resolved, sources)}
     for source, (labels, folder, name) in groups.items():
         ending = writers.ending(labels[source]) if source in labels else ".tif"
         endings = {"probabilities": ".tif" if ending in (".png", ".tiff") else ending, "uncertainty": ending}
@@ -53,8 +59,8 @@ def plan_outputs(
         )
         for covered, path in labels.items():
             writers.check_format(path, dtype, files.is_folder(covered))
-        paths = [*map(Path.resolve, planned[source].paths())]
-        joins_the_input = folder.resolve() == images.resolve() or not inputs.isdisjoint(paths[0].parents)
-        if joins_the_input or not inputs.isdisjoint(paths) or any(map(images.resolve().is_relative_to, paths)):
+        paths = [*map(resolved, planned[source].paths())]
+        joins_the_input = whole(folder) == whole(images) or not inputs.isdisjoint(paths[0].parents)
+        if joins_the_input or not inputs.isdisjoint(paths) or any(path in around for path in paths):
             raise FileError(f"{out}: the outputs would replace or mix with the images; choose another place")
     return planned

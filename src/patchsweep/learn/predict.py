@@ -29,8 +29,7 @@ from patchsweep.learn.results import label_image, probability_image, uncertainty
 from patchsweep.learn.runs import FINISHING_BYTES, Outcome, Report, for_each, is_one_volume, share_of, spacing_of
 from patchsweep.memory import parse_memory
 from patchsweep.sweep.arrays import site_for
-from patchsweep.sweep.blocks import Site
-from patchsweep.sweep.sweeper import Progress
+from patchsweep.sweep.blocks import Progress, Site
 
 _SMALL_BYTES = 1 << 24
 
@@ -107,7 +106,11 @@ class _Job:
             raise FileError(f"{source}: a stride along z leaves slices out, so name one file for the output")
         for image in images:
             check_room(image, self.memory)
-        if len(images) == 1 and images[0].pixels.nbytes <= _SMALL_BYTES and not self.site.workers:
+        if (
+            len(images) == 1
+            and images[0].pixels.nbytes <= _SMALL_BYTES * (1 if self.memory else 4)
+            and not self.site.workers
+        ):
             images = [images[0].loaded()]  # and so decoded only once
         values = [self.model.pixels_of(image, self.any_pixel_size) for image in images]
         with Claim.on(outputs.main, note) as claim:

@@ -15,8 +15,7 @@ from patchsweep.formats.readers import holds_a_stack
 from patchsweep.formats.stage import Stage
 from patchsweep.learn import forks
 from patchsweep.learn.model import Model
-from patchsweep.sweep.blocks import Cut, Site, Work
-from patchsweep.sweep.sweeper import Progress, counter
+from patchsweep.sweep.blocks import Cut, Progress, Site, Work, counter
 
 FINISHING_BYTES = 48 * 10**6  # the preview, and the bands and tiles of the file that is being written
 _MOST_AT_ONCE = 8

@@ -11,7 +11,7 @@ from patchsweep.errors import ArgumentError, whole_number
 from patchsweep.geometry import Shape, per_axis, round_up
 
 Convert = Callable[[np.ndarray], np.ndarray]  # any function of each pixel alone
-_CHUNK = 1 << 20
+_CHUNK, _CACHED = 1 << 20, 1 << 16
 MOST_SCALES, LARGEST_SCALE = 16, 1024
 _YUV = np.array([[0.299, 0.587, 0.114], [-0.14713, -0.28886, 0.436], [0.615, -0.51499, -0.10001]])
 # The letters of each colour space's channels, and its matrix from RGB.
@@ -124,14 +124,18 @@ class Preprocess:
         plain = cls(**options)
         moments: dict[int, list[Any]] = {}
         for image in images:
-            convert = replace(plain, recipe=None, fill=False).with_peak(type_peak(image.dtype))
+            convert: Convert = np.asarray
+            if plain.colour or plain.peak or (plain.mean, plain.std) != (((0,),), ((1,),)):
+                convert = replace(plain, recipe=None, fill=False).with_peak(type_peak(image.dtype))
             factors = scale_factors(scales, len(image.shape) - 1)
             whole_boxes = math.lcm(*(scale[0] for scale in factors))
-            rows = round_up(_CHUNK * image.shape[1] // math.prod(image.shape) + 1, whole_boxes)
-            for top in range(0, image.shape[1], rows):
-                band = np.asarray(image[:, top : top + rows])
+            for index in _bands(image.shape, _CHUNK, whole_boxes):
+                band = np.asarray(image[index])
                 for number, scale in enumerate(factors):
-                    moments.setdefault(number, []).append(_moments(convert(box_average(band, scale))))
+                    small = box_average(band, scale)
+                    moments.setdefault(number, []).extend(
+                        _moments(convert(small[each])) for each in _bands(small.shape)
+                    )
         if not moments or len({len(count) for count, _, _ in moments[0]}) > 1:
             raise ArgumentError("statistics need at least one image, and the same channels in all")
         mean, std = np.array([*map(_pooled, moments.values())]).swapaxes(0, 1)
@@ -172,20 +176,31 @@ class Preprocess:
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """A new float32 array from (C, ...) pixels, by the first scale's statistics."""
-        self.channels_from(len(pixels))
-        planes, peak = pixels, self.peak or (type_peak(pixels.dtype) if self.colour else 1.0)
+        result = np.empty((self.channels_from(len(pixels)), *pixels.shape[1:]), np.float32)
+        peak, shape = self.peak or (type_peak(pixels.dtype) if self.colour else 1.0), (-1,) + (1,) * (pixels.ndim - 1)
+        mean, std = ((np.array(rows[0]) * peak).astype(np.float32).reshape(shape) for rows in (self.mean, self.std))
         with np.errstate(invalid="ignore", over="ignore"):
-            if self.colour and self.colour != "rgb":
-                planes = _mixed(planes.astype(np.float32, copy=False), COLOURS[self.colour][1])
-            elif self.colour:
-                planes = np.broadcast_to(planes, (3, *planes.shape[1:]))
-            shape = (-1,) + (1,) * (planes.ndim - 1)
-            mean, std = ((np.array(rows[0]) * peak).astype(np.float32).reshape(shape) for rows in (self.mean, self.std))
-            result = (planes - mean).astype(np.float32, copy=False)
-            result /= std
-        if self.fill and pixels.dtype.kind == "f":
-            result[~np.isfinite(result)] = 0
-        return result[list(self.recipe)] if self.recipe else result
+            for band in _bands(pixels.shape):
+                planes = pixels[band]
+                if self.colour and self.colour != "rgb":
+                    planes = _mixed(planes.astype(np.float32, copy=False), COLOURS[self.colour][1])
+                elif self.colour:
+                    planes = np.broadcast_to(planes, (3, *planes.shape[1:]))
+                values = np.subtract(planes, mean, None if self.recipe else result[band]).astype(np.float32, copy=False)
+                values /= std
+                if self.fill and pixels.dtype.kind == "f":
+                    values[~np.isfinite(values)] = 0
+                if self.recipe:
+                    result[band] = values[list(self.recipe)]
+        return result
+
+
+def _bands(shape: Shape, values: int = _CACHED, unit: int = 1) -> list[Any]:
+    """Indices that cut (C, ...) pixels along their first axis, into whole units and about so many values."""
+    if len(shape) < 2:
+        return [...]
+    rows = round_up(values * shape[1] // max(math.prod(shape), 1) + 1, unit)
+    return [np.s_[:, top : top + rows] for top in range(0, shape[1], rows)]
 
 
 def _mixed(planes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
@@ -199,10 +214,14 @@ def _mixed(planes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 def _moments(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     values = pixels.reshape(len(pixels), -1).astype(np.float64)
-    finite = np.isfinite(values)
-    count = finite.sum(1)
-    mean = values.sum(1, where=finite) / np.maximum(count, 1)
-    return count, mean, np.square(values - mean[:, None]).sum(1, where=finite)
+    with np.errstate(invalid="ignore"):
+        count, sums, finite = np.full(len(values), values.shape[1]), values.sum(1), None
+    if not np.isfinite(sums).all():
+        finite = np.isfinite(values)
+        count, sums = finite.sum(1), values.sum(1, where=finite)
+    values -= (mean := sums / np.maximum(count, 1))[:, None]
+    values = values if finite is None else np.where(finite, values, 0)
+    return count, mean, np.einsum("ij,ij->i", values, values)
 
 
 def _pooled(moments: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:

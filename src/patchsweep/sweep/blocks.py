@@ -12,6 +12,18 @@ _ENOUGH_PIXELS, _MOST_PIXELS = 1 << 21, 1 << 24
 _LITTLE_WASTE, _FEW_BLOCKS = 0.06, 4
 _DECODING = 0.03  # a pixel's time to decode, against its time to compute
 Advance = Callable[[int], None]  # takes the pixels that were just done
+Progress = Callable[[int, int], None]  # pixels done, pixels in all
+
+
+def counter(progress: Progress | None, total: int, done: int = 0) -> Advance:
+    """Adds up the pixels that are done, for `progress`."""
+
+    def advance(pixels: int) -> None:
+        nonlocal done
+        if progress:
+            progress(min(done := done + pixels, total), total)
+
+    return advance
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ def _tile_cycles(layer: FusedLayer, algorithm: Algorithm) -> float:
     elif layer.is_depthwise:
         cycles += pixels * math.prod(layer.kernel) * vectors(outputs)
     elif layer.weight is not None:
-        cycles += round_up(pixels, ROWS) * _product_cycles(layer.weight[0].size, outputs)
+        cycles += round_up(pixels, ROWS // 2) * _product_cycles(layer.weight[0].size, outputs)
     for finish in layer.finishes:
         head = 0 if finish.matrix is None else _product_cycles(finish.matrix.shape[1], finish.channels)
         cycles += pixels * (head + 6 * vectors(finish.channels))
@@ -115,7 +115,7 @@ def _transform_cycles(layer: FusedLayer, method: Method, weight_bytes: int, tile
     spilled = tiles * spectrum * (1.4 if method.shared else 1) * min(max(working / _L2 - 0.5, 0), 1)
     cycles += spilled * (0.05 + 0.35 * in_memory)
     cycles += (
-        (round_up(tiles, ROWS) - tiles)
+        (round_up(tiles, ROWS // 2) - tiles)
         * algorithm.products
         * _product_cycles(layer.channels // algorithm.packing, outputs)
     )

@@ -1,6 +1,7 @@
 """One network's pass over one scale of an image: its geometry, and the plans for it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -159,3 +160,14 @@ class Pass:
             note = f"each output reads {show_shape(view)} pixels; halos add {max(1 / saved - 1, 0):.0%} to the work"
             note = f"one tile, since {layer} looks at the whole image" if (layer := planner.whole_image_layer) else note
         return replace(plan, work_saved=saved, notes=(note,))
+
+
+def work_shares(passes: Sequence[Pass]) -> list[int]:
+    """Each scale's share of the work, roughly."""
+    return [max(1024 // math.prod(each.scale), 1) for each in passes]
+
+
+def joined_shape(passes: Sequence[Pass]) -> Shape:
+    if len({each.size for each in passes}) > 1:
+        raise ArgumentError("scales need a network that keeps the image's size")
+    return (sum(each.features for each in passes), *passes[0].size)

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 
-from patchsweep.geometry import Region, Shape, shrunk
+from patchsweep.errors import ArgumentError
+from patchsweep.geometry import Region, Shape, shrunk, times
 from patchsweep.kernels.copies import claim_pixels, outer_sum
 
 BoxCycles = Callable[[np.ndarray], np.ndarray]
@@ -61,6 +64,16 @@ class Chosen:
             lines = (index // side for index, side in zip(np.unravel_index(part, self.size)[:-1], cell, strict=False))
             np.add.at(counts, (np.zeros_like(part), *lines), np.diff(self.places.searchsorted(part[:, None] + edges)))
         return counts[0]
+
+
+def chosen_by(where: Any, size: Shape, stride: Shape) -> Chosen:
+    mask = where.numpy(force=True) if isinstance(where, torch.Tensor) else np.asarray(where)
+    if mask.dtype != bool or mask.shape not in (size, shrunk(size, stride)):
+        given = f"{mask.dtype} of shape {mask.shape}"
+        raise ArgumentError(f"where must be a boolean mask of shape {size}, such as labels > 0, but is {given}")
+    if mask.shape == size:
+        return Chosen(np.flatnonzero(mask), size)
+    return Chosen(np.ravel_multi_index(times(mask.nonzero(), stride), size), size)  # type: ignore[arg-type]
 
 
 def boxes_to_sweep(chosen: Chosen, scale: Shape, box_cycles: BoxCycles, patch_cycles: float) -> list[Region]:

@@ -15,7 +15,7 @@ from patchsweep import devices
 from patchsweep.errors import ArgumentError, Error
 from patchsweep.formats import lazy
 from patchsweep.formats.lazy import Array, Lazy
-from patchsweep.geometry import Region, Shape, minus, per_axis, plus, show_shape, shrunk, square_block, times
+from patchsweep.geometry import Region, Shape, minus, per_axis, plus, show_shape, shrunk, square_block
 from patchsweep.graph.capture import first_convolution, if_obvious
 from patchsweep.graph.table import Graph
 from patchsweep.kernels.memory import Results
@@ -23,32 +23,20 @@ from patchsweep.kernels.threads import planned
 from patchsweep.memory import DEFAULT_MEMORY, parse_memory
 from patchsweep.preprocess import Convert, Preprocess, count_scales, listed_scales, scale_factors, type_peak
 from patchsweep.sweep import arrays
-from patchsweep.sweep.blocks import Advance, Cut, choose_block
+from patchsweep.sweep.blocks import Advance, Cut, Progress, choose_block, counter
 from patchsweep.sweep.card.engine import CardEngine
 from patchsweep.sweep.engine import Engine
 from patchsweep.sweep.networks import ImageNetwork, PatchNetwork
-from patchsweep.sweep.passes import Pass
+from patchsweep.sweep.passes import Pass, joined_shape, work_shares
 from patchsweep.sweep.plan import Plan
 from patchsweep.sweep.planner import METHODS, Request
 from patchsweep.sweep.reader import BORDERS, Reader
 from patchsweep.sweep.runner import Runner
-from patchsweep.sweep.sparse import Chosen
+from patchsweep.sweep.sparse import Chosen, chosen_by
 from patchsweep.sweep.streaming import stream
 
 _MOST_BLOCK_BYTES, _MOST_KNOWN = 1 << 28, 16
 _LEAST_SHARE = 1 << 12  # pixels that are worth a task of their own
-Progress = Callable[[int, int], None]  # pixels done, pixels in all
-
-
-def counter(progress: Progress | None, total: int, done: int = 0) -> Advance:
-    """Adds up the pixels that are done, for `progress`."""
-
-    def advance(pixels: int) -> None:
-        nonlocal done
-        if progress:
-            progress(min(done := done + pixels, total), total)
-
-    return advance
 
 
 class Sweeper:
@@ -183,7 +171,7 @@ class Sweeper:
 
     def output_shape(self, shape: Sequence[int]) -> Shape:
         """The shape of the result for a (C, *S) image."""
-        return _output_shape(self._passes(shape, self._stride))
+        return joined_shape(self._passes(shape, self._stride))
 
     def plan(self, shape: Sequence[int]) -> Plan:
         """The printable plan for a (C, *S) image: method for each layer, tile, memory and work saved."""
@@ -225,7 +213,7 @@ class Sweeper:
     def halo(self, shape: Sequence[int]) -> Shape:
         """The further pixels that one output depends on, counted in outputs."""
         passes = self._passes(shape, self._stride)
-        ones, middle = (1,) * (len(shape) - 1), [side // 2 for side in _output_shape(passes)[1:]]
+        ones, middle = (1,) * (len(shape) - 1), [side // 2 for side in joined_shape(passes)[1:]]
         return minus(shrunk(self.under(shape, Region.of(ones, middle)).shape, passes[0].stride), ones)
 
     def read(self, image: Array, region: Region) -> Array:
@@ -242,7 +230,7 @@ class Sweeper:
         of that if the work `is_sparse`.
         """
         passes = self._passes(image.shape, self._stride)
-        (_, *whole), stride, ones = _output_shape(passes), passes[0].stride, (1,) * (image.ndim - 1)
+        (_, *whole), stride, ones = joined_shape(passes), passes[0].stride, (1,) * (image.ndim - 1)
         size = size or tuple(whole)
         halo, source = self.halo(image.shape), lazy.as_lazy(image)
         input_bytes = 3 * len(image) * image.dtype.itemsize * math.prod(stride) * isinstance(image, Lazy)
@@ -267,7 +255,7 @@ class Sweeper:
         """
         pixels = arrays.as_array(image)
         passes = self._passes(pixels.shape, self._stride)
-        shape = _output_shape(passes)
+        shape = joined_shape(passes)
         whole = Region.of(shape[1:])
         if out is None:
             out = self._new_result(shape, [each.plan() for each in passes])
@@ -283,8 +271,8 @@ class Sweeper:
         """A region of the output that is no larger than a block of the `cut`."""
         passes, done = self._passes(image.shape, self._stride, cut.reserved), 0
         if out is None:
-            out = self._blocks.new((_output_shape(passes)[0], *region.shape), torch.get_num_threads(), cut.reserved)
-        shares = _shares(passes)
+            out = self._blocks.new((joined_shape(passes)[0], *region.shape), torch.get_num_threads(), cut.reserved)
+        shares = work_shares(passes)
         for (runner, features), share in zip(self._runners(image, passes), shares, strict=True):
             for part, _ in runner.regions(runner.planned.plan(cut.block, cut.repeats), region, out[features]):
                 advance((done + part.size * share) // sum(shares) - done // sum(shares))
@@ -302,7 +290,7 @@ class Sweeper:
         block_bytes = min(self.budget // 16, _MOST_BLOCK_BYTES) * has_scales
         reserved = 2 * block_bytes + (cut.reserved if cut else 0)  # the caller holds the last block
         passes = self._passes(image.shape, self._stride, reserved)
-        features, *size = _output_shape(passes)
+        features, *size = joined_shape(passes)
         for region in [Region.of(size)] if regions is None else regions:
             own = cut or Cut(region.shape, region.shape)
             if not has_scales:
@@ -324,8 +312,8 @@ class Sweeper:
         """
         image = arrays.as_array(image)
         passes = self._passes(image.shape, 1)
-        features, *size = _output_shape(passes)
-        chosen = _chosen(where, tuple(size), per_axis("stride", self._stride, len(size)))
+        features, *size = joined_shape(passes)
+        chosen = chosen_by(where, tuple(size), per_axis("stride", self._stride, len(size)))
         out = self._new_result((len(chosen), features), ())
         self.fill_rows(image, chosen, lambda columns: out[:, columns], counter(progress, len(chosen)))
         return out
@@ -335,29 +323,8 @@ class Sweeper:
     ) -> None:
         """As `at`, into `table(columns)` for each scale: a float32 array, or anything that takes `[rows] = values`."""
         passes, done = self._passes(image.shape, 1, reserved), 0
-        shares = _shares(passes)
+        shares = work_shares(passes)
         for (runner, columns), share in zip(self._runners(image, passes), shares, strict=True):
             for count in runner.rows(chosen, table(columns)):
                 advance((done + count * share) // sum(shares) - done // sum(shares))
                 done += count * share
-
-
-def _shares(passes: Sequence[Pass]) -> list[int]:
-    """Each scale's share of the work, roughly."""
-    return [max(1024 // math.prod(each.scale), 1) for each in passes]
-
-
-def _output_shape(passes: Sequence[Pass]) -> Shape:
-    if len({each.size for each in passes}) > 1:
-        raise ArgumentError("scales need a network that keeps the image's size")
-    return (sum(each.features for each in passes), *passes[0].size)
-
-
-def _chosen(where: Any, size: Shape, stride: Shape) -> Chosen:
-    mask = where.numpy(force=True) if isinstance(where, torch.Tensor) else np.asarray(where)
-    if mask.dtype != bool or mask.shape not in (size, shrunk(size, stride)):
-        given = f"{mask.dtype} of shape {mask.shape}"
-        raise ArgumentError(f"where must be a boolean mask of shape {size}, such as labels > 0, but is {given}")
-    if mask.shape == size:
-        return Chosen(np.flatnonzero(mask), size)
-    return Chosen(np.ravel_multi_index(times(mask.nonzero(), stride), size), size)  # type: ignore[arg-type]
