@@ -119,8 +119,11 @@ def time_sweep(name: str, card: torch.device) -> None:
     result = devices.pinned(ps.Sweeper(net, patch).output_shape(image.shape))
 
     def peer(layout: torch.memory_format) -> np.ndarray:
-        with devices.working_on(card), torch.backends.cudnn.flags(True, benchmark=True, allow_tf32=False):
-            return result.copy_(dense(padded.to(card).contiguous(memory_format=layout))[0]).numpy()
+        torch.backends.cudnn.benchmark = True
+        with devices.working_on(card):
+            result.copy_(dense(padded.to(card).contiguous(memory_format=layout))[0])
+        torch.backends.cudnn.benchmark = False
+        return result.numpy()
 
     layouts = torch.contiguous_format, torch.channels_last if len(patch) == 2 else torch.channels_last_3d
     peers = {f"cuDNN, {layout}": functools.partial(peer, layout) for layout in layouts}

@@ -36,7 +36,7 @@ def block(inputs: int, outputs: int, pools: bool) -> nn.Module:
 torch.manual_seed(options.seed)
 stages = [block(3, 32, True), block(32, 64, False), block(64, 96, True), block(96, 96, False), block(96, 192, True)]
 net = nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(192, len(train.classes)))
-net.to(memory_format=torch.channels_last)
+net.to(training.device, memory_format=torch.channels_last)
 optimiser = torch.optim.AdamW(net.parameters(), weight_decay=0.2)
 schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, options.epochs * len(training))
 

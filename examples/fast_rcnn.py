@@ -41,6 +41,7 @@ def guess(maps: torch.Tensor, rois: torch.Tensor) -> tuple[torch.Tensor, ...]:
 torch.manual_seed(0)
 trunk = nn.Sequential(block(3, 16, 2), block(16, 32, 2), block(32, 48, 2), block(48, 48, 1), block(48, 48, 1))
 head = nn.Sequential(nn.Flatten(), nn.Linear(48 * 25, 256), nn.ReLU(), nn.Linear(256, classes + 4))
+trunk, head = trunk.to(training.device), head.to(training.device)
 optimiser = torch.optim.AdamW([*trunk.parameters(), *head.parameters()], weight_decay=0.05)
 schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-3, options.epochs * len(training))
 for epoch in range(1, options.epochs + 1):
@@ -67,7 +68,7 @@ def grid(height: int, width: int) -> torch.Tensor:
 @torch.no_grad()
 def detect(images: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Boxes, labels and scores. The likely proposals are refined and then looked at again."""
-    maps, boxes = trunk.eval()(images), grid(*images.shape[2:])
+    maps, boxes = trunk.eval()(images), grid(*images.shape[2:]).to(images.device)
     for _ in range(2):
         rois = functional.pad(ops.clip_boxes_to_image(boxes, images.shape[2:]), (1, 0))
         scores, targets = guess(maps, rois)
@@ -84,8 +85,8 @@ def entries(image: int, boxes: torch.Tensor, labels: list[int], scores: list[flo
 
 found, true = [], []
 for number, (batch, item) in enumerate(zip(scoring, test, strict=True)):
-    boxes, labels, chance = detect(batch.images)
-    boxes *= (torch.tensor(item.size) / batch.sizes[0]).flip(0).repeat(2)  # back to the stored image's pixels
+    boxes, labels, chance = (each.cpu() for each in detect(batch.images))
+    boxes *= (torch.tensor(item.size) / batch.sizes[0].cpu()).flip(0).repeat(2)  # back to the stored image's pixels
     found += entries(number, boxes, labels.tolist(), chance.tolist())
     true += entries(number, torch.from_numpy(item.boxes), item.labels.tolist(), [1] * len(item.labels))
     if options.picture and number == 0:

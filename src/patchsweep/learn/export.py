@@ -21,7 +21,7 @@ from patchsweep.learn.model import Model, as_model
 from patchsweep.preprocess import COLOURS, Preprocess
 
 _TOLERANCE, _MOST_BYTES, _IR_VERSION = 2e-4, 2 * 10**9, 9  # each side may be off by half the tolerance
-_CHECKED_SIZES = {2: [(37, 70), (5, 3)], 3: [(5, 11, 18), (1, 3, 2)]}
+_CHECKED_SIZES: dict[int, list[Shape]] = {2: [(37, 70), (5, 3)], 3: [(5, 11, 18), (1, 3, 2)]}
 _HEAVY = 10**9  # multiply-adds for a patch, past which only the small image is checked
 
 
@@ -124,18 +124,17 @@ def _error(content: bytes, model: Model, layer: str | None, output: str) -> floa
     """On noise of the training images' strength. Probabilities are compared as logarithms, since most are 0 or 1."""
     runtime, rng, rank = extra("onnxruntime", "export"), np.random.default_rng(0), len(model.scales[0])
     session, own, errors = runtime.InferenceSession(content, providers=["CPUExecutionProvider"]), model.preprocess, []
-    mean, std = (
-        (np.array(0.5), np.array(0.2))
-        if own.colour
-        else (per_channel(own.mean[0], rank), per_channel(own.std[0], rank))
-    )
+    mean = per_channel(0.5 if own.colour else own.mean[0], rank)
+    std = per_channel(0.2 if own.colour else own.std[0], rank)
     is_heavy = multiply_adds(model.graphs[0]) > _HEAVY and not model.graphs[0].unit
     for size in _CHECKED_SIZES[rank][is_heavy:]:
         noise = rng.normal(size=(inputs.stored_channels(model), *size))
         image = ((noise * std + mean) * (own.peak or 1)).astype(np.float32)
-        both = [session.run([output], {"image": image[None]})[0][0]]
-        both.append(model.features(image, layer=layer) if output == "features" else model.probabilities(image))
-        actual, expected = both if output == "features" else np.log(np.add(both, 1e-30))
+        actual = session.run([output], {"image": image[None]})[0][0]
+        if output == "features":
+            expected = model.features(image, layer=layer)
+        else:
+            actual, expected = np.log(actual + 1e-30), np.log(model.probabilities(image) + 1e-30)
         is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
         errors.append(np.where(is_same, 0, abs(actual - expected)).max() / (np.nanmax(abs(expected)) or 1))
     return float(np.max(errors))
