@@ -4,7 +4,7 @@
 
 Linux only. With words, it runs the rows whose names hold one. FOLDER keeps the inputs. A call's time is the median of
 three warm turns, and its peak is resident memory above what was held before, in its first turn. A command's time is the
-lesser of two runs, and its peak is the whole process's. A floor is work that can't be avoided, so nothing beats it.
+lesser of two runs, and its peak is the whole process's. A floor is the bare work, without checks, for scale.
 """
 
 import functools
