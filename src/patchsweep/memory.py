@@ -4,11 +4,12 @@ import contextlib
 import ctypes
 import platform
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from patchsweep.errors import ArgumentError, whole_number
 
+Value = TypeVar("Value")
 DEFAULT_MEMORY = 4 * 10**9
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _LARGEST_ON_HEAP = -1, -3, 1 << 25  # glibc's
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -24,6 +25,15 @@ def parse_memory(memory: Any) -> int | None:
     if not match:
         raise ArgumentError(f"memory={memory!r} must be bytes or a size such as '500MB' or '2GiB'")
     return whole_number("memory", int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""]))
+
+
+def remembered(known: dict[Any, Value], most: int, key: Any, make: Callable[[], Value]) -> Value:
+    """`make()`, kept under `key`. A table that holds `most` values starts afresh."""
+    if (value := known.get(key)) is None:
+        if len(known) >= most:
+            known.clear()
+        value = known[key] = make()
+    return value
 
 
 def show_bytes(count: int) -> str:

@@ -9,6 +9,7 @@ import torch
 from patchsweep.geometry import Region, Shape
 from patchsweep.graph.operators import RESIZE_TAPS, apply
 from patchsweep.graph.table import PLACED, Graph, Node
+from patchsweep.memory import remembered
 
 _MOST_KNOWN = 16  # a folder's images repeat a few regions
 _NUMPY_PADDING = {"constant": "edge", "replicate": "edge", "reflect": "reflect", "circular": "wrap"}
@@ -98,14 +99,12 @@ class Reach:
 
     def regions(self, output: Region) -> list[Region]:
         """For each node, the part of its map that this part of the output needs."""
-        if known := self._known.get(output):
-            return known
-        if len(self._known) >= _MOST_KNOWN:
-            self._known.clear()
+        return remembered(self._known, _MOST_KNOWN, output, lambda: self._follow(output))
+
+    def _follow(self, output: Region) -> list[Region]:
         axes = [self._spans(axis, *span) for axis, span in enumerate(zip(output.start, output.stop, strict=True))]
         bounds = ([[np.asarray(bound).item() for bound in span] for span in spans] for spans in zip(*axes, strict=True))
-        known = self._known[output] = [Region(*zip(*spans, strict=True)) for spans in bounds]
-        return known
+        return [Region(*zip(*spans, strict=True)) for spans in bounds]
 
     def largest(self, tile: Shape) -> list[Shape]:
         """For each node, the most that a tile of the output needs, wherever it lies."""

@@ -21,6 +21,7 @@ from numba.extending import intrinsic
 from patchsweep.kernels.vector import Emitter, Int
 
 _ARITY = 12
+_RANGED = types.void(*[types.int64] * 3)
 # Numba watches only the file that defines a function, but the code in a kernel comes from all of these.
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).digest()
 _emitters: dict[str, Callable[..., Any]] = {}
@@ -40,6 +41,14 @@ def _cached(compiler: Callable[..., Any], function: Any, name: str) -> Any:
         return compiler(cache=False)(function)
 
 
+def _address(routine: Any, name: str, signature: Any, **options: Any) -> int:
+    """Of a C function, which is compiled once and kept."""
+    with _lock:
+        if name not in _compiled:
+            _compiled[name] = _cached(functools.partial(numba.cfunc, signature, **options), routine, name)
+    return _compiled[name].address
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Decorate a Numba loop that Python calls. It releases the GIL."""
     compiler = functools.partial(numba.njit, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
@@ -48,16 +57,8 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def ranged_kernel(function: Callable[[int, int, int], None]) -> Callable[[], int]:
     """Decorate a Numba loop on (begin, end, the address of its arguments), which then gives its own address."""
-    compiler = functools.partial(numba.cfunc, types.void(*[types.int64] * 3), error_model="numpy")
     name = _unique_name(function.__name__)
-
-    def address() -> int:
-        with _lock:
-            if name not in _compiled:
-                _compiled[name] = _cached(compiler, function, name)
-        return _compiled[name].address
-
-    return functools.cache(address)
+    return functools.cache(functools.partial(_address, function, name, _RANGED, error_model="numpy"))
 
 
 helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -85,7 +86,7 @@ def _for_parallel_for(name: str) -> tuple[Any, Any]:
     def routine(begin: int, end: int, arguments: int) -> None:
         _emit(name, (begin, end, arguments))
 
-    return routine, types.void(*[types.int64] * 3)
+    return routine, _RANGED
 
 
 def codelet(emit: Callable[..., Any], wrap: Callable[[str], tuple[Any, Any]] = _for_call) -> Callable[..., int]:
@@ -100,11 +101,8 @@ def codelet(emit: Callable[..., Any], wrap: Callable[[str], tuple[Any, Any]] = _
     def address(**constants: Any) -> int:
         name = _unique_name(emit.__name__, sorted(constants.items()))
         routine, signature = wrap(name)
-        with _lock:
-            if name not in _compiled:
-                _emitters[name] = lambda *arguments: emit(*arguments[:count], **constants)
-                _compiled[name] = _cached(functools.partial(numba.cfunc, signature), routine, name)
-        return _compiled[name].address
+        _emitters[name] = lambda *arguments: emit(*arguments[:count], **constants)
+        return _address(routine, name, signature)
 
     return address
 

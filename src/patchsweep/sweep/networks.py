@@ -19,6 +19,7 @@ from patchsweep.graph.operators import evaluate
 from patchsweep.graph.sources import frozen, snapshot
 from patchsweep.graph.table import Graph
 from patchsweep.graph.tracer import ReadsValues
+from patchsweep.memory import remembered
 from patchsweep.sweep.layout import Layout
 from patchsweep.sweep.planner import Planner, Request
 from patchsweep.sweep.torch_batches import TorchBatches
@@ -99,15 +100,14 @@ class ImageNetwork:
 
     def dense(self, channels: int, size: Shape, stride: Shape) -> Planner:
         key = channels, size, stride
-        if key not in self._planners:
-            if len(self._planners) >= _MOST_SIZES:
-                self._planners.clear()
-            net, channels = self._net, len(self._repeats) or channels
-            if isinstance(net, nn.Module):
-                graph = snapshot(capture_image(net, channels, size), net, copy=False)
-            elif (channels, len(size)) == (net.channels, len(net.patch)):
-                graph = for_image(net, size)
-            else:
-                raise ArgumentError(f"the image has shape {(channels, *size)}, which does not suit the network")
-            self._planners[key] = Planner(thinned(fold_repeats(graph, self._repeats), stride), self._method)
-        return self._planners[key]
+        return remembered(self._planners, _MOST_SIZES, key, lambda: self._new_planner(*key))
+
+    def _new_planner(self, channels: int, size: Shape, stride: Shape) -> Planner:
+        net, channels = self._net, len(self._repeats) or channels
+        if isinstance(net, nn.Module):
+            graph = snapshot(capture_image(net, channels, size), net, copy=False)
+        elif (channels, len(size)) == (net.channels, len(net.patch)):
+            graph = for_image(net, size)
+        else:
+            raise ArgumentError(f"the image has shape {(channels, *size)}, which does not suit the network")
+        return Planner(thinned(fold_repeats(graph, self._repeats), stride), self._method)

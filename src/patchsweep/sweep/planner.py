@@ -13,7 +13,7 @@ from patchsweep.geometry import Shape, ceil_div, round_up, show_shape, shrunk
 from patchsweep.graph.operators import multiply_adds
 from patchsweep.graph.table import Graph
 from patchsweep.kernels.weights import WORKING_BYTES
-from patchsweep.memory import DEFAULT_MEMORY, show_bytes
+from patchsweep.memory import DEFAULT_MEMORY, remembered, show_bytes
 from patchsweep.sweep import cost
 from patchsweep.sweep.card.cost import IN_FLIGHT, card_work
 from patchsweep.sweep.fuse import Step
@@ -66,11 +66,7 @@ class Planner:
         self.whole_image_layer = next((node.name for node in graph.nodes if node.options.get("whole")), "")
 
     def plan(self, request: Request) -> Plan:
-        if not (plan := self._plans.get(request)):
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            plan = self._plans[request] = self._choose(request)
-        return plan
+        return remembered(self._plans, _MOST_PLANS, request, lambda: self._choose(request))
 
     def _choose(self, request: Request) -> Plan:
         # PyTorch's operators start threads of their own, so they can't run on several tiles at once.

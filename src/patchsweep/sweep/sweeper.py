@@ -20,7 +20,7 @@ from patchsweep.graph.capture import first_convolution, if_obvious
 from patchsweep.graph.table import Graph
 from patchsweep.kernels.memory import Results
 from patchsweep.kernels.threads import planned
-from patchsweep.memory import DEFAULT_MEMORY, parse_memory
+from patchsweep.memory import DEFAULT_MEMORY, parse_memory, remembered
 from patchsweep.preprocess import Convert, Preprocess, count_scales, listed_scales, scale_factors, type_peak
 from patchsweep.sweep import arrays
 from patchsweep.sweep.blocks import Advance, Cut, Progress, choose_block, counter
@@ -140,11 +140,9 @@ class Sweeper:
     def _passes(self, shape: Sequence[int], stride: Any, reserved: int = 0) -> list[Pass]:
         threads = self._threads or planned()
         key = tuple(map(int, shape)), repr(stride), reserved, threads
-        if not (passes := self._known_passes.get(key)):
-            if len(self._known_passes) >= _MOST_KNOWN:
-                self._known_passes.clear()
-            passes = self._known_passes[key] = self._new_passes(key[0], stride, reserved, threads)
-        return passes
+        return remembered(
+            self._known_passes, _MOST_KNOWN, key, lambda: self._new_passes(key[0], stride, reserved, threads)
+        )
 
     def _new_passes(self, shape: Shape, stride: Any, reserved: int, threads: int) -> list[Pass]:
         rank = len(shape) - 1
