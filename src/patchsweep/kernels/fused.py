@@ -72,7 +72,8 @@ def even_block(tiles: int, method: Method, threads: int) -> int:
     """The block size, at most the method's, that gives every thread the same number of blocks."""
     workers = 1 if method.shared else threads
     block = ceil_div(tiles, round_up(ceil_div(tiles, method.block), workers))
-    return min(round_up(block, ROWS), method.block)
+    rows = ROWS if tiles > workers * method.block else ROWS // 2
+    return min(round_up(block, rows if method.algorithm.products else 1), method.block)
 
 
 def memory_layout(layer: FusedLayer, method: Method) -> tuple[dict[str, int], int, int]:

@@ -156,7 +156,7 @@ class PreparedLayer:
             jobs[name] = value
         phases = [(tiled.WHOLE, 0, tiles)]
         if method.shared:
-            steps = (tiled.FORWARD, tiled.MULTIPLY, tiled.INVERSE)
+            steps = (tiled.FORWARD, tiled.MULTIPLY, tiled.INVERSE) if self.algorithm.products else (tiled.PANELS,)
             phases = [(phase, first, min(first + block, tiles)) for first in range(0, tiles, block) for phase in steps]
         team = Team(threads if method.shared else min(threads, tiles))
         tables = jobs.ctypes.data, parts.ctypes.data, len(parts), self._finishes.ctypes.data, len(self._finishes)

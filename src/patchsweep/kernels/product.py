@@ -8,16 +8,15 @@ import numpy as np
 from patchsweep.kernels.codelet import codelet
 from patchsweep.kernels.vector import LANES, REGISTERS, VECTOR_BYTES, Emitter, Int, Variable, Vector
 
-# A block of ROWS x _WIDEST sums fills three quarters of the registers.
-ROWS = REGISTERS // 4
-_WIDEST = 3
+# A block of ROWS x WIDEST sums fills three quarters of the registers.
+ROWS, WIDEST = REGISTERS // 4, 3
 
 
 def panels(vectors: int) -> Iterator[slice]:
     """The output channels that each panel of weights holds. Four vectors go as 2 + 2: one alone stalls on loads."""
     done = 0
     while left := vectors - done:
-        width = 2 if left == 4 else min(left, _WIDEST)
+        width = 2 if left == 4 else min(left, WIDEST)
         yield slice(done * LANES, (done + width) * LANES)
         done += width
 
@@ -60,7 +59,7 @@ def product(
     def multiply_panel(width: int) -> None:
         # Fetching the next panel is spread over all of this one's work, so that weights stream from memory unseen.
         ahead = Variable(panel.value + depth * (width * VECTOR_BYTES))
-        stride = (groups + (_WIDEST * VECTOR_BYTES - 1)) // groups
+        stride = (groups + (WIDEST * VECTOR_BYTES - 1)) // groups
 
         def multiply_rows(first: Int, count: int) -> None:
             starts = [source + rows.entry(first + row) for row in range(count)]
@@ -90,8 +89,8 @@ def product(
 
     with emit.repeat(lambda: done.value < vectors):
         left = vectors - done.value
-        chosen = left.equals(4).choose(2, (left < _WIDEST).choose(left, _WIDEST))
-        for width in range(1, _WIDEST + 1):
+        chosen = left.equals(4).choose(2, (left < WIDEST).choose(left, WIDEST))
+        for width in range(1, WIDEST + 1):
             with emit.when(chosen.equals(width)):
                 multiply_panel(width)
         panel.value += depth * chosen * VECTOR_BYTES

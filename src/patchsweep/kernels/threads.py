@@ -75,6 +75,12 @@ def share(work: Callable[[int, int], None], threads: int) -> None:
 
 
 @helper
+def count_done(team: int) -> int:
+    """Count one more task as done, and return how many are."""
+    return take_ticket(team + (_ROW + 1) * 8) + 1
+
+
+@helper
 def next_task(team: int, thread: int, tasks: int) -> int:
     """A task that no thread has had, or -1. Each thread takes its own stretch in order, then helps the others.
 

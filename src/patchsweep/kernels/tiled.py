@@ -14,7 +14,8 @@ from numba import carray
 
 from patchsweep.kernels.codelet import call, helper, pointer, ranged_kernel
 from patchsweep.kernels.moves import HOLE
-from patchsweep.kernels.threads import next_task
+from patchsweep.kernels.product import WIDEST
+from patchsweep.kernels.threads import count_done, next_task
 from patchsweep.kernels.vector import LANES, VECTOR_BYTES
 
 AXES = 4
@@ -44,7 +45,7 @@ JOB = _record(
 # One phase of a job, on tiles `first` to `stop`. The tables are given by address.
 CALL = _record("job parts part_count finishes finish_count team phase first stop")
 
-WHOLE, FORWARD, MULTIPLY, INVERSE = range(4)
+WHOLE, FORWARD, MULTIPLY, INVERSE, PANELS = range(5)
 
 
 @helper
@@ -111,28 +112,56 @@ def _finish(job: Any, parts: Any, finishes: Any, tile: int, own: int, values: in
 
 
 @helper
-def _start(job: Any, parts: Any, finishes: Any, tile: int, own: int, spectrum: int) -> bool:
-    """Transform a tile into `spectrum`. If it must not be transformed, finish it directly and return True."""
-    points, gathered, energies = own + job.points, own + job.gathered, own + job.energies
-    pitch, energy = job.vectors * VECTOR_BYTES, 0.0
+def _gather(job: Any, parts: Any, tile: int, own: int) -> float:
+    """Returns the tile's energy."""
+    energy = 0.0
     for number in range(len(parts)):
         part = parts[number]
-        count = _list_points(job, part, tile, points, np.bool_(True))
-        places = (part.source, points, count, gathered + part.channel, pitch, part.window)
-        energy += call(part.gather, (*places, job.gains + part.channel, energies))
+        count = _list_points(job, part, tile, own + job.points, np.bool_(True))
+        to = (own + job.gathered + part.channel, job.vectors * VECTOR_BYTES)
+        guard = (job.gains + part.channel, own + job.energies)
+        energy += call(part.gather, (part.source, own + job.points, count, *to, part.window, *guard))
+    return energy
+
+
+@helper
+def _convolve(job: Any, own: int, first: int, vectors: int, outputs: int) -> None:
+    """The direct sums of the gathered tile, for so many vectors of outputs from the `first` on."""
+    count, skipped = job.computed[0] * job.computed[1] * job.computed[2] * job.computed[3], first * VECTOR_BYTES
+    inputs = (own + job.gathered, job.direct_rows, count, job.direct_terms, job.direct_depth)
+    weights = job.direct_weights + skipped * job.direct_depth
+    call(job.direct, (*inputs, weights, vectors, outputs + skipped, job.out_vectors * VECTOR_BYTES))
+
+
+@helper
+def _start(job: Any, parts: Any, finishes: Any, tile: int, own: int, spectrum: int) -> bool:
+    """Transform a tile into `spectrum`. If it must not be transformed, finish it directly and return True."""
+    energy, values = _gather(job, parts, tile, own), own + job.gathered
     if job.products:
-        least = call(job.weakest, (energies, job.probes, job.probe_count, job.probe_size))
+        least = call(job.weakest, (own + job.energies, job.probes, job.probe_count, job.probe_size))
         if energy / (least + 1e-37) <= job.limit:
-            call(job.forward, (gathered, pitch, spectrum, job.spectra_pitch, job.vectors, own + job.scratch))
+            pitch = job.vectors * VECTOR_BYTES
+            call(job.forward, (values, pitch, spectrum, job.spectra_pitch, job.vectors, own + job.scratch))
             return False
-    values = gathered
     if job.direct_weights:
-        values, count = own + job.outputs, job.computed[0] * job.computed[1] * job.computed[2] * job.computed[3]
-        rows, terms, depth, vectors = job.direct_rows, job.direct_terms, job.direct_depth, job.out_vectors
-        pitch = vectors * VECTOR_BYTES
-        call(job.direct, (gathered, rows, count, terms, depth, job.direct_weights, vectors, values, pitch))
+        values = own + job.outputs
+        _convolve(job, own, np.int64(0), job.out_vectors, values)
     _finish(job, parts, finishes, tile, own, values)
     return True
+
+
+@helper
+def _share_panels(job: Any, parts: Any, finishes: Any, tile: int, thread: int, team: int) -> None:
+    """Convolve one tile together, so that each panel of weights is read once. The last thread to end finishes it."""
+    own, outputs, tasks = job.memory + thread * job.own_bytes, job.memory + job.outputs, (job.out_vectors + 1) // WIDEST
+    _gather(job, parts, tile, own)
+    while True:
+        task = next_task(team, thread, tasks)
+        if task < 0:
+            return
+        _convolve(job, own, task * WIDEST, WIDEST if task + 1 < tasks else job.out_vectors - task * WIDEST, outputs)
+        if count_done(team) == tasks:
+            _finish(job, parts, finishes, tile, own, outputs)
 
 
 @helper
@@ -190,4 +219,7 @@ def run(begin: int, end: int, address: int) -> None:
     job, parts = carray(pointer(given.job, JOB), 1)[0], carray(pointer(given.parts, PART), given.part_count)
     finishes = carray(pointer(given.finishes, FINISH), given.finish_count)
     for thread in range(begin, end):
-        _work(job, parts, finishes, given.phase, given.first, given.stop, thread, given.team)
+        if given.phase == PANELS:
+            _share_panels(job, parts, finishes, given.first, thread, given.team)
+        else:
+            _work(job, parts, finishes, given.phase, given.first, given.stop, thread, given.team)

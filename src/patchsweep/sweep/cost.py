@@ -5,19 +5,19 @@ Nothing is timed, so a plan is the same from run to run. The constants were fitt
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from patchsweep.geometry import Shape, ceil_div, round_up
+from patchsweep.geometry import Shape, ceil_div, round_up, shrunk
 from patchsweep.graph.table import Node
 from patchsweep.kernels.algorithms import Algorithm
 from patchsweep.kernels.fused import FusedLayer, Method, even_block, scratch_size, tile_counts
-from patchsweep.kernels.product import ROWS
+from patchsweep.kernels.product import ROWS, WIDEST
 from patchsweep.kernels.vector import MULTIPLIES_BFLOAT16, VECTOR_BYTES, vectors
 
-_WINOGRAD_TILES = (4, 6, 7, 8)
+_WINOGRAD_TILES = (4, 5, 6, 7, 8)
 _FFT_TILES = (8, 10, 12, 14, 16, 20, 24, 32)
-_MOST_TILE_POINTS = 4096
+_MOST_TILE_POINTS, _FEW_TILES, _FEW_PIXELS = 4096, 24, 64
 _L2, _L3 = 900 << 10, 32 << 20
 _LAUNCH = 30_000  # waking the threads and waiting for them
 BATCHING = 1.45  # small maps run this much slower than the counts for large ones say
@@ -44,6 +44,15 @@ class Option:
 _algorithm = functools.cache(Algorithm)
 
 
+def _launch_cycles(threads: int) -> float:
+    return threads * _LAUNCH if threads > 1 else _LAUNCH / 4
+
+
+def _direct(layer: FusedLayer, outputs: Sequence[int]) -> Algorithm:
+    tile = tuple((m - 1) * step + k for m, step, k in zip(outputs, layer.stride, layer.kernel, strict=True))
+    return _algorithm("direct", tile, layer.kernel, layer.stride)
+
+
 def _direct_algorithm(layer: FusedLayer, size: Shape, threads: int) -> Algorithm:
     """Tiles of about 128 outputs in long rows, fewer for wide layers, that divide the maps evenly."""
     wide = max(layer.channels, *(finish.channels for finish in layer.finishes)) > 256
@@ -55,8 +64,7 @@ def _direct_algorithm(layer: FusedLayer, size: Shape, threads: int) -> Algorithm
         (64 if wide else 128) // math.prod(outputs), max(_L2 // (8 * layer.channels * math.prod(layer.kernel)), ROWS)
     )
     outputs.insert(0, ceil_div(size[0], round_up(ceil_div(size[0], max(room, 1)), threads)))
-    tile = tuple((m - 1) * step + k for m, step, k in zip(outputs, layer.stride, layer.kernel, strict=True))
-    return _algorithm("direct", tile, layer.kernel, layer.stride)
+    return _direct(layer, outputs)
 
 
 @functools.cache
@@ -95,12 +103,14 @@ def _tile_cycles(layer: FusedLayer, algorithm: Algorithm) -> float:
     return cycles
 
 
-def _methods(algorithm: Algorithm, weight_bytes: int, contrast: float) -> Iterator[Method]:
+def _methods(algorithm: Algorithm, weight_bytes: int, tiles: int, contrast: float) -> Iterator[Method]:
     """Small blocks stay in the cache. Large weights need large blocks, to be read from memory less often."""
     large = weight_bytes > _L3 // 2
     yield from (Method(algorithm, block, False, contrast) for block in ((24, 64, 128) if large else (8, 24)))
     if large:
         yield from (Method(algorithm, block, True, contrast) for block in (64, 256))
+    elif tiles <= _FEW_TILES:
+        yield Method(algorithm, _FEW_TILES, True, contrast)
 
 
 def _transform_cycles(layer: FusedLayer, method: Method, weight_bytes: int, tiles: int, threads: int) -> float:
@@ -120,7 +130,7 @@ def _transform_cycles(layer: FusedLayer, method: Method, weight_bytes: int, tile
         * _product_cycles(layer.channels // algorithm.packing, outputs)
     )
     if method.shared:
-        return cycles + 3 * blocks * threads * _LAUNCH
+        return cycles + (3 * blocks - 1) * _launch_cycles(threads)
     busiest = min(ceil_div(blocks, threads) * block, tiles)
     return cycles + max(busiest * threads - tiles, 0) * (cycles / tiles + _tile_cycles(layer, algorithm))
 
@@ -146,24 +156,30 @@ def set_up_cycles(steps: int, threads: int) -> float:
     return threads * (1_000_000 + 500_000 * steps)
 
 
+def _direct_options(layer: FusedLayer, size: Shape, threads: int, weight_bytes: int) -> Iterator[Option]:
+    """Threads take tiles of their own. On a small map with many outputs, they may share one tile's weights instead."""
+    methods = [Method(_direct_algorithm(layer, size, threads), 4)]
+    is_wide = layer.weight is not None and not layer.is_depthwise and vectors(len(layer.weight)) >= 2 * WIDEST
+    if is_wide and threads > 1 and math.prod(size) <= _FEW_PIXELS:
+        methods.append(Method(_direct(layer, shrunk(size, layer.dilation)), 1, shared=True))
+    for method in methods:
+        tiles = math.prod(tile_counts(layer, method.algorithm, size))
+        each = _tile_cycles(layer, method.algorithm) + weight_bytes * 0.04 * (weight_bytes > _L2 or tiles <= threads)
+        if method.shared:
+            cycles = tiles * (1.1 * each + _launch_cycles(threads))
+        else:
+            cycles = round_up(tiles, threads) * each + _launch_cycles(threads)
+        yield Option(method, cycles, each, weight_bytes, scratch_size(layer, method, threads))
+
+
 def options(layer: FusedLayer, size: Shape, threads: int, depth: int, precision: str) -> list[Option]:
     """Every accurate way to compute `size` outputs of one of `depth` spatial convolutions. The first is direct."""
     matrices = [layer.weight, *(finish.matrix for finish in layer.finishes)]
     # The direct weights are always there, for the tiles that can't be transformed. Their offset table is int64.
     direct_bytes = sum(m[0].size * (vectors(len(m)) * VECTOR_BYTES + 8) for m in matrices if m is not None)
-    found, may_round = [], precision == "bfloat16" and MULTIPLIES_BFLOAT16 and layer.channels % 2 == 0
-    for algorithm in [
-        _direct_algorithm(layer, size, threads),
-        *([] if layer.is_depthwise else _transforms(layer.kernel, may_round)),
-    ]:
-        tiles = math.prod(tile_counts(layer, algorithm, size))
-        cycles, launch = tiles * _tile_cycles(layer, algorithm), threads * _LAUNCH if threads > 1 else _LAUNCH / 4
-        if not algorithm.products:
-            method = Method(algorithm, 4)
-            cycles += tiles * direct_bytes * 0.04 * (direct_bytes > _L2)
-            scratch, idle = scratch_size(layer, method, threads), cycles / tiles * (-tiles % threads)
-            found.append(Option(method, cycles + idle + launch, cycles / tiles, direct_bytes, scratch))
-            continue
+    found = [*_direct_options(layer, size, threads, direct_bytes)]
+    may_round = precision == "bfloat16" and MULTIPLIES_BFLOAT16 and layer.channels % 2 == 0
+    for algorithm in [] if layer.is_depthwise else _transforms(layer.kernel, may_round):
         error = _ERROR * algorithm.noise * math.sqrt(max(layer.channels, 16))
         contrast = min(_BUDGET / error, MOST_CONTRAST if algorithm.packing == 1 else _MOST_ROUNDED_CONTRAST)
         if contrast < _LEAST_CONTRAST or error * depth > _DEPTH_BUDGET:
@@ -171,8 +187,10 @@ def options(layer: FusedLayer, size: Shape, threads: int, depth: int, precision:
         weight_bytes = algorithm.products * layer.channels * vectors(layer.finishes[0].channels) * VECTOR_BYTES
         weight_bytes //= algorithm.packing
         held = direct_bytes * algorithm.packing + weight_bytes  # rounded weights are transformed from a copy
-        for method in _methods(algorithm, weight_bytes, contrast):
+        tiles = math.prod(tile_counts(layer, algorithm, size))
+        cycles = tiles * _tile_cycles(layer, algorithm)
+        for method in _methods(algorithm, weight_bytes, tiles, contrast):
             total = cycles + _transform_cycles(layer, method, weight_bytes, tiles, threads)
             scratch = scratch_size(layer, method, threads)
-            found.append(Option(method, total + launch, total / tiles, held, scratch))
+            found.append(Option(method, total + _launch_cycles(threads), total / tiles, held, scratch))
     return found
