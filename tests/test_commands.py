@@ -190,7 +190,7 @@ def test_demo(tmp_path, monkeypatch, run):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 def test_forked_processes_give_the_same_files_and_leave_large_images(tmp_path, monkeypatch, set_threads):
     set_threads(2)
-    monkeypatch.setattr("patchsweep.learn.forks._MOST_VALUES", 1000)
+    monkeypatch.setattr("patchsweep.learn.small_images._MOST_VALUES", 1000)
     model, rng, here = ps.convert(small(1, 3), classes="a,b,c"), np.random.default_rng(0), []
     (images := tmp_path / "many").mkdir()
     for number in range(40):

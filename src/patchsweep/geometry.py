@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,7 +17,7 @@ _LONGEST = 1 << 40
 
 def per_axis(name: str, value: Any, rank: int) -> Shape:
     """Turn argument `name`, one size or a size for each axis, into a tuple."""
-    sizes = tuple(value) if np.ndim(value) else (value,) * rank
+    sizes = tuple(value) if type(value) is not int and np.ndim(value) else (value,) * rank
     if len(sizes) != rank:
         raise ArgumentError(f"{name}={value!r} has {len(sizes)} sizes, but the image has {rank} spatial axes")
     if max(sizes := tuple(whole_number(name, size) for size in sizes)) > _LONGEST:
@@ -50,15 +51,15 @@ def power_of_two(least: int) -> int:
 
 
 def plus(first: Sequence[int], second: Sequence[int]) -> Shape:
-    return tuple(a + b for a, b in zip(first, second, strict=True))
+    return tuple(itertools.starmap(operator.add, zip(first, second, strict=True)))
 
 
 def minus(first: Sequence[int], second: Sequence[int]) -> Shape:
-    return tuple(a - b for a, b in zip(first, second, strict=True))
+    return tuple(itertools.starmap(operator.sub, zip(first, second, strict=True)))
 
 
 def times(first: Sequence[int], second: Sequence[int]) -> Shape:
-    return tuple(a * b for a, b in zip(first, second, strict=True))
+    return tuple(itertools.starmap(operator.mul, zip(first, second, strict=True)))
 
 
 def square_block(size: Shape, pixels: float) -> Shape:
@@ -93,8 +94,7 @@ class Region:
 
     @classmethod
     def of(cls, shape: Sequence[int], at: Sequence[int] | None = None) -> Self:
-        start = (0,) * len(shape) if at is None else tuple(at)
-        return cls(start, plus(start, shape))
+        return cls((0,) * len(shape), tuple(shape)) if at is None else cls(tuple(at), plus(at, shape))
 
     @classmethod
     def around(cls, indices: Sequence[np.ndarray]) -> Self:
@@ -123,7 +123,7 @@ class Region:
         return (..., *map(slice, self.start, self.stop))
 
     def relative_to(self, origin: Sequence[int]) -> "Region":
-        return Region.of(self.shape, minus(self.start, origin))
+        return Region(minus(self.start, origin), minus(self.stop, origin))
 
     def intersect(self, other: "Region") -> "Region":
         start = tuple(map(max, zip(self.start, other.start, strict=True)))

@@ -135,6 +135,8 @@ def chunked(shape: Shape, dtype: Any, chunk: Shape, decode: Decode, copies: floa
         return values[within.index]
 
     def read(region: Region) -> np.ndarray:
+        if chunk == shape and region == whole and size <= _LARGE_CHUNK:  # as small pictures are read
+            return np.require(_joined(decode(whole.start), shape, native), requirements="W")
         parts = [*region.tiles(chunk, aligned=True)]
         if len(parts) == 1:
             return np.require(part_of(parts[0]), requirements="W")

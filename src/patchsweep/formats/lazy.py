@@ -43,6 +43,8 @@ class Lazy:
         return np.asarray(self.read(Region.of(self.shape)), dtype)
 
     def __getitem__(self, index: Any) -> np.ndarray:
+        if index is ... and self.size:
+            return np.asarray(self)
         items = [*index] if isinstance(index, tuple) else [index]
         is_basic = all(item is ... or isinstance(item, slice | np.integer) or type(item) is int for item in items)
         if not is_basic or sum(item is not ... for item in items) > self.ndim:
@@ -183,7 +185,7 @@ def arranged(pixels: Array, order: Sequence[int | None], at: Mapping[int, int] |
 
     shape = [1 if axis is None else pixels.shape[axis] for axis in order]
     if isinstance(pixels, np.ndarray):
-        return turned(pixels[under(Region.of(shape)).index])
+        return turned(pixels[under(Region.of(shape)).index] if rest else pixels)
     chunks = [1 if axis is None else pixels.chunks[axis] for axis in order]
     return Lazy(shape, pixels.dtype, lambda region: turned(pixels.read(under(region))), chunks, pixels.working_bytes)
 

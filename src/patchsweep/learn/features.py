@@ -22,7 +22,7 @@ from patchsweep.formats.readers import fingerprint
 from patchsweep.formats.readers.stored import Choice, Reading
 from patchsweep.formats.stage import Claim, is_unfinished
 from patchsweep.geometry import Region, Shape, per_axis
-from patchsweep.learn import forks
+from patchsweep.learn import small_images
 from patchsweep.learn.feature_map import FeatureMap
 from patchsweep.learn.feature_picture import FeaturePicture
 from patchsweep.learn.feature_table import BYTES_A_PIXEL, FeatureTable
@@ -103,7 +103,7 @@ def features(
         return model.for_rank(rank).feature_sweeper(layer, stride=steps, memory=memory)
 
     # This also refuses a bad layer before any image is read.
-    processes = functools.partial(forks.count_for, sweeper_for(len(model.patch)), memory)
+    processes = functools.partial(small_images.processes_for, sweeper_for(len(model.patch)), memory)
     options = levels, ignore, layer, inside, preprocessed, any_pixel_size, overwrite
     with site_for(client) as site:
         job = _Job(model, sweeper_for, site, choice, stride, memory, *options)
@@ -251,7 +251,7 @@ class _Job:
         if any(file.is_relative_to(output.resolve()) for file in inputs for output in (target, _preview_of(target))):
             raise FileError(f"{target}: the outputs would replace the inputs; choose another place")
         note, images, outcomes = self._note(source, label_file), self.model.images_of(source, self.choice), []
-        forks.leave_to_parent_if_large(images)
+        small_images.leave_to_parent_if_large(images)
         images = [replace(image, may_be_channels=False) for image in images]
         pairs = pairs_of([(images, label_file, "")], self.choice) if label_file else [None] * len(images)
         for number, (image, pair) in enumerate(zip(images, pairs, strict=True)):

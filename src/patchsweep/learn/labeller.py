@@ -1,6 +1,7 @@
 """From a model's scores to classes, block by block, so that the scores of a whole image never exist."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
@@ -12,6 +13,7 @@ from patchsweep.formats.labelled import missing
 from patchsweep.formats.lazy import Array
 from patchsweep.geometry import Region, Shape, per_axis, plus
 from patchsweep.kernels.decisions import best_classes
+from patchsweep.memory import remembered
 from patchsweep.sweep.arrays import site_for
 from patchsweep.sweep.blocks import Advance, Cut, Progress, Work, counter
 
@@ -58,6 +60,7 @@ class Labeller:
         )
         options: dict[str, Any] = {"scales": model.scales, "stride": self.stride, "preprocess": model.preprocess}
         self.sweeper = model.sweeper(graphs, model.patch, memory=memory, **options)
+        self._cuts: dict[Any, Cut] = {}  # a folder's small images tend to be of one size
 
     def for_workers(self, threads: int) -> Self:
         other = copy.copy(self)
@@ -86,7 +89,9 @@ class Labeller:
         output_bytes = 1 + sum(
             math.prod(shape) * dtype.itemsize for shape, dtype, _ in self.arrays((), extras).values()
         )
-        return self.sweeper.cut(pixels, output_bytes, other_bytes=other_bytes + self._head_bytes)
+        cut = functools.partial(self.sweeper.cut, pixels, output_bytes, other_bytes=other_bytes + self._head_bytes)
+        key = pixels.shape, output_bytes, other_bytes
+        return remembered(self._cuts, 1, key, cut) if isinstance(pixels, np.ndarray) else cut()
 
     def _label(
         self, pixels: Array, mask: np.ndarray | None, block: Region, cut: Cut, extras: Extras,

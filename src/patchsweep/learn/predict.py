@@ -19,7 +19,7 @@ from patchsweep.formats.readers.stored import Choice, Reading
 from patchsweep.formats.stage import Claim, is_unfinished
 from patchsweep.formats.where import is_tissue, mask_of
 from patchsweep.geometry import Region, Shape, per_axis
-from patchsweep.learn import forks
+from patchsweep.learn import small_images
 from patchsweep.learn.areas import write_areas
 from patchsweep.learn.labeller import Labelled, Labeller
 from patchsweep.learn.model import Model, as_model
@@ -99,7 +99,7 @@ class _Job:
         if not self._missing(outputs, note) and not is_unfinished(outputs.main):
             return None
         images = self.model.images_of(source, self.choice)
-        forks.leave_to_parent_if_large(images)
+        small_images.leave_to_parent_if_large(images)
         if source in outputs.labels:
             writers.check_format(outputs.main, np.dtype(classes.dtype), images=images)
         elif self.stride[0] > 1 and len(self.stride) == 3:
@@ -205,7 +205,7 @@ def predict(
     def labeller_for(rank: int) -> Labeller:
         return Labeller(model.for_rank(rank), (1,) * (rank - len(stride)) + stride, memory)
 
-    processes = functools.partial(forks.count_for, labeller_for(len(model.patch)).sweeper, memory)
+    processes = functools.partial(small_images.processes_for, labeller_for(len(model.patch)).sweeper, memory)
     with site_for(client) as site:
         job = _Job(model, labeller_for, site, choice, stride, memory, extras, any_pixel_size, overwrite)
         report = for_each(

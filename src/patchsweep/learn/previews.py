@@ -1,6 +1,7 @@
 """Pictures for people to look at: classes in colour over the image."""
 
 import colorsys
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ def class_colours(classes: Classes) -> np.ndarray:
     return distinct_colours(len(classes))
 
 
+@functools.lru_cache(1)
 def distinct_colours(count: int) -> np.ndarray:
     others = [colorsys.hsv_to_rgb(n * 0.618 % 1, 0.9, 255 - n % 3 * 60) for n in range(count + 1)]
     return np.hstack([unpack_colours(np.array(_COLOURS)), np.array(others, np.uint8).T])[:, :count]

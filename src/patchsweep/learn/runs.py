@@ -13,7 +13,7 @@ from patchsweep.formats import files
 from patchsweep.formats.images import Image
 from patchsweep.formats.readers import holds_a_stack
 from patchsweep.formats.stage import Stage
-from patchsweep.learn import forks
+from patchsweep.learn import small_images
 from patchsweep.learn.model import Model
 from patchsweep.sweep.blocks import Cut, Progress, Site, Work, counter
 
@@ -106,7 +106,7 @@ def for_each(
     def here() -> Iterator[Outcome | FileError | None]:
         first, *others = targets
         done = {first: attempt(first)}
-        for source, outcome in forks.results(functools.partial(attempt, is_shown=False), others, processes()):
+        for source, outcome in small_images.results(functools.partial(attempt, is_shown=False), others, processes()):
             done[source] = outcome
             advance(source, 1, 1)
         return (done[source] if source in done else attempt(source) for source in targets)

@@ -1,7 +1,8 @@
 """From stored pixels to a network's input: scales, colour, statistics and the channel recipe."""
 
+import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,9 +10,10 @@ import numpy as np
 
 from patchsweep.errors import ArgumentError, whole_number
 from patchsweep.geometry import Shape, per_axis, round_up
+from patchsweep.preprocess.moments import Moments, measured, pooled
 
 Convert = Callable[[np.ndarray], np.ndarray]  # any function of each pixel alone
-_CHUNK, _CACHED = 1 << 20, 1 << 16
+_CHUNK, _CACHED, _KNOWN_ROWS = 1 << 20, 1 << 16, 64
 MOST_SCALES, LARGEST_SCALE = 16, 1024
 _YUV = np.array([[0.299, 0.587, 0.114], [-0.14713, -0.28886, 0.436], [0.615, -0.51499, -0.10001]])
 # The letters of each colour space's channels, and its matrix from RGB.
@@ -54,6 +56,7 @@ def box_average(pixels: np.ndarray, scale: Shape) -> np.ndarray:
     return pixels
 
 
+@functools.cache
 def type_peak(dtype: Any) -> float:
     """The value of white: an integer type's largest, and 1 for floats."""
     return float(np.iinfo(dtype).max) if np.dtype(dtype).kind in "ui" else 1.0
@@ -61,15 +64,16 @@ def type_peak(dtype: Any) -> float:
 
 def _rows(name: str, values: Any) -> tuple[tuple[float, ...], ...]:
     try:
-        table = np.atleast_2d(np.asarray(values).astype(float))
+        table = np.array(values, float, ndmin=2)
     except (TypeError, ValueError):
         table = np.empty(0)
-    if table.ndim != 2 or not table.size or not np.isfinite(table).all() or (name == "std" and table.min() <= 0):
+    rows, bound = table.tolist(), 0 if name == "std" else -math.inf
+    if table.ndim != 2 or not table.size or not all(bound < value < math.inf for row in rows for value in row):
         kind = "positive" if name == "std" else "finite"
         raise ArgumentError(
             f"{name}={values!r} must be {kind}: one number, one for each channel, or such a row a scale"
         )
-    return tuple(map(tuple, table.tolist()))
+    return tuple(map(tuple, rows))
 
 
 @dataclass(frozen=True)
@@ -121,11 +125,11 @@ class Preprocess:
 
         `images` may be a generator of lazy arrays. `options` are the other fields. A constant channel gets std 1.
         """
-        plain = cls(**options)
-        moments: dict[int, list[Any]] = {}
+        plain = cls(**options) if options else None
+        moments: dict[int, list[list[Moments]]] = {}
         for image in images:
             convert: Convert = np.asarray
-            if plain.colour or plain.peak or (plain.mean, plain.std) != (((0,),), ((1,),)):
+            if plain and (plain.colour or plain.peak or (plain.mean, plain.std) != (((0,),), ((1,),))):
                 convert = replace(plain, recipe=None, fill=False).with_peak(type_peak(image.dtype))
             factors = scale_factors(scales, len(image.shape) - 1)
             whole_boxes = math.lcm(*(scale[0] for scale in factors))
@@ -133,15 +137,17 @@ class Preprocess:
                 band = np.asarray(image[index])
                 for number, scale in enumerate(factors):
                     small = box_average(band, scale)
-                    moments.setdefault(number, []).extend(
-                        _moments(convert(small[each])) for each in _bands(small.shape)
-                    )
-        if not moments or len({len(count) for count, _, _ in moments[0]}) > 1:
+                    moments.setdefault(number, []).extend(measured(convert(small[i])) for i in _bands(small.shape))
+        if not moments or len({*map(len, moments[0])}) > 1:
             raise ArgumentError("statistics need at least one image, and the same channels in all")
-        mean, std = np.array([*map(_pooled, moments.values())]).swapaxes(0, 1)
-        # The colour of a grey image is only rounding error, which must not be blown up.
-        is_constant = std <= (1e-4 * std.max(1, keepdims=True) if plain.colour == "yuv" else 1e-7 * abs(mean))
-        return replace(plain, mean=mean, std=np.where(is_constant, 1, std))
+        means, stds = [], []
+        for parts in moments.values():
+            channels = [*map(pooled, zip(*parts, strict=True))]
+            # The colour of a grey image is only rounding error, which must not be blown up.
+            noise = 1e-4 * max(std for _, std in channels) if plain and plain.colour == "yuv" else None
+            means.append([mean for mean, _ in channels])
+            stds.append([std if std > (noise or 1e-7 * abs(mean)) else 1 for mean, std in channels])
+        return cls(**options | {"mean": means, "std": stds})
 
     def check_scales(self, count: int) -> None:
         for name, rows in (("mean", self.mean), ("std", self.std)):
@@ -149,6 +155,8 @@ class Preprocess:
                 raise ArgumentError(f"{name} has values for {len(rows)} scales, but there are {count}")
 
     def for_scale(self, number: int) -> Self:
+        if len(self.mean) == len(self.std) == 1:
+            return self
         mean, std = (rows[min(number, len(rows) - 1)] for rows in (self.mean, self.std))
         return replace(self, mean=mean, std=std)
 
@@ -177,13 +185,13 @@ class Preprocess:
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """A new float32 array from (C, ...) pixels, by the first scale's statistics."""
         result = np.empty((self.channels_from(len(pixels)), *pixels.shape[1:]), np.float32)
-        peak, shape = self.peak or (type_peak(pixels.dtype) if self.colour else 1.0), (-1,) + (1,) * (pixels.ndim - 1)
-        mean, std = ((np.array(rows[0]) * peak).astype(np.float32).reshape(shape) for rows in (self.mean, self.std))
+        peak = self.peak or (type_peak(pixels.dtype) if self.colour else 1.0)
+        mean, std = _column(self.mean[0], peak, pixels.ndim), _column(self.std[0], peak, pixels.ndim)
         with np.errstate(invalid="ignore", over="ignore"):
             for band in _bands(pixels.shape):
                 planes = pixels[band]
                 if self.colour and self.colour != "rgb":
-                    planes = _mixed(planes.astype(np.float32, copy=False), COLOURS[self.colour][1])
+                    planes = _mixed(planes, COLOURS[self.colour][1])
                 elif self.colour:
                     planes = np.broadcast_to(planes, (3, *planes.shape[1:]))
                 values = np.subtract(planes, mean, None if self.recipe else result[band]).astype(np.float32, copy=False)
@@ -203,29 +211,12 @@ def _bands(shape: Shape, values: int = _CACHED, unit: int = 1) -> list[Any]:
     return [np.s_[:, top : top + rows] for top in range(0, shape[1], rows)]
 
 
+@functools.lru_cache(_KNOWN_ROWS)
+def _column(row: tuple[float, ...], peak: float, axes: int) -> np.ndarray:
+    return (np.array(row) * peak).astype(np.float32).reshape(-1, *[1] * (axes - 1))
+
+
 def _mixed(planes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """Plane by plane, since a matrix product this small would only wake the BLAS library's threads."""
-    result = np.zeros((len(matrix), *planes.shape[1:]), np.float32)
-    for to, row in zip(result, matrix.sum(1, keepdims=True) if len(planes) == 1 else matrix, strict=True):
-        for plane, weight in zip(planes, row.tolist(), strict=True):
-            to += plane * weight
-    return result
-
-
-def _moments(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    values = pixels.reshape(len(pixels), -1).astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        count, sums, finite = np.full(len(values), values.shape[1]), values.sum(1), None
-    if not np.isfinite(sums).all():
-        finite = np.isfinite(values)
-        count, sums = finite.sum(1), values.sum(1, where=finite)
-    values -= (mean := sums / np.maximum(count, 1))[:, None]
-    values = values if finite is None else np.where(finite, values, 0)
-    return count, mean, np.einsum("ij,ij->i", values, values)
-
-
-def _pooled(moments: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
-    counts, means, squares = np.array(moments).swapaxes(0, 1)
-    total = np.maximum(counts.sum(0), 1)
-    mean = (counts * means).sum(0) / total
-    return mean, np.sqrt((squares + counts * (means - mean) ** 2).sum(0) / total)
+    """A matrix product this small would only wake the BLAS library's threads."""
+    weights = matrix.sum(1, keepdims=True) if len(planes) == 1 else matrix
+    return np.einsum("ij,j...->i...", weights.astype(np.float32), planes.astype(np.float32, "C", copy=False))

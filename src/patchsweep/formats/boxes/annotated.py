@@ -1,5 +1,6 @@
 """One image with its boxes, and the checks that every annotation format shares."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -9,8 +10,10 @@ import numpy as np
 
 from patchsweep.errors import FileError
 from patchsweep.formats import files
-from patchsweep.formats.readers import open_image
+from patchsweep.formats.readers import upright_size
 from patchsweep.geometry import show_shape
+
+_PLAIN_NAME = re.compile(r"\w[\w.-]*")
 
 
 class Box(NamedTuple):
@@ -47,8 +50,7 @@ def checked_size(image: Path, stated: Sequence[float], source: object) -> tuple[
     """The image's own. Annotations that state none, or 0, are trusted."""
     if not image.is_file():
         raise FileError(f"{source}: its image {image} is missing")
-    opened = open_image(image)
-    size, orientation = (opened.shape[-2], opened.shape[-1]), opened.orientation
+    size, orientation = upright_size(image)
     if all(stated) and tuple(stated) != size:
         turned = f", upright by its EXIF orientation {orientation}" * (orientation != 1)
         sizes = f"{stated[0]:g}x{stated[1]:g} pixels, but {image} has {show_shape(size)}{turned}"
@@ -71,6 +73,8 @@ def check_corners(corners: np.ndarray, source: object) -> None:
 
 def inside(folder: Path, name: str) -> Path:
     """The file that an annotation names. A path from another machine, or out of the folder, counts by its end."""
+    if _PLAIN_NAME.fullmatch(name):
+        return folder / name
     given = PureWindowsPath(name)
     is_relative = not given.anchor and ".." not in given.parts
     return whole if is_relative and (whole := folder.joinpath(*given.parts)).is_file() else folder / given.name

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from patchsweep import forks
 from patchsweep.errors import FileError
 from patchsweep.formats import files
 from patchsweep.formats.boxes.annotated import Annotation, Box, checked_size, child, inside
@@ -96,10 +97,10 @@ def read(path: Path, images: Path | None) -> tuple[list[Annotation], dict[int, s
                 raise FileError(f"{source}: has the unknown {field} {entry[field]!r}")
         flags = _flag(entry, "iscrowd", source), _flag(entry, "ignore", source)
         boxes[entry["image_id"]].append(Box(names[entry["category_id"]], corners_of(entry, source), *flags))
-    found = []
-    for key, (source, entry) in pictures.items():
+    stated = []
+    for source, entry in pictures.values():
         images = images or _image_folder(path, entry["file_name"])
-        image = inside(images, entry["file_name"])
-        stated = _numbers([entry.get(side) or 0 for side in ("height", "width")], 2, "height and width", source)
-        found.append(Annotation(source, image, key, checked_size(image, stated, source), boxes[key]))
-    return found, names
+        size = _numbers([entry.get(side) or 0 for side in ("height", "width")], 2, "height and width", source)
+        stated.append((inside(images, entry["file_name"]), size, source))
+    checked = zip(forks.each(lambda each: checked_size(*each), stated), stated, pictures, strict=True)
+    return [Annotation(source, image, key, size, boxes[key]) for size, (image, _, source), key in checked], names

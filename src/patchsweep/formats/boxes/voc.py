@@ -7,6 +7,7 @@ from typing import Any
 import defusedxml
 import defusedxml.ElementTree
 
+from patchsweep import forks
 from patchsweep.errors import FileError
 from patchsweep.formats import files
 from patchsweep.formats.boxes.annotated import Annotation, Box, checked_size, child, inside, lines_of
@@ -73,13 +74,16 @@ def read(root: Path, folder: Path, split: str | None, images: Path | None) -> tu
         images or child(root, "jpegimages", "images") or root,
     )
     pictures = {files.key(path): path for path in files.files_in(images, files.PICTURE_SUFFIXES)}
-    own, found = _split_files(root, split, annotations) if split else [*annotations.values()], []
-    for path in own:
+    own = _split_files(root, split, annotations) if split else [*annotations.values()]
+
+    def annotation(path: Path) -> Annotation:
         element = _parsed(path)
         image = pictures.get(files.key(path)) or inside(images, _text(element, "filename") or f"{path.stem}.jpg")
         stated = [_number(element, f"size/{tag}", str(path), "0") for tag in ("height", "width")]
         boxes = [_box(each, f"{path}: object {number}") for number, each in enumerate(element.findall("object"), 1)]
-        found.append(Annotation(str(path), image, path.stem, checked_size(image, stated, path), boxes))
+        return Annotation(str(path), image, path.stem, checked_size(image, stated, path), boxes)
+
+    found = [*forks.each(annotation, own)]
     names = {box.name for each in found for box in each.boxes}
     for path in {*annotations.values()} - {*own}:
         with contextlib.suppress(FileError):  # it is reported when its own split is opened

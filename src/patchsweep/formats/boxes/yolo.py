@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
+from patchsweep import forks
 from patchsweep.errors import FileError
 from patchsweep.formats import files
 from patchsweep.formats.boxes.annotated import Annotation, Box, checked_size, child, lines_of
@@ -74,6 +75,15 @@ def _numbered_classes(splits: dict[str, tuple[Path, Path]]) -> list[str]:
     return [*map(str, range(largest + 1))]
 
 
+def _annotation(image: Path, text: Path | None, names: list[str]) -> Annotation:
+    size, boxes = checked_size(image, (0, 0), image), []
+    for number, label, corners in _rows(text) if text else ():
+        if label >= len(names):
+            raise FileError(f"{text}: line {number} has the unknown class {label}; {len(names)} are named")
+        boxes.append(Box(names[label], (corners * (size[::-1] * 2)).tolist()))
+    return Annotation(str(text or image), image, image.stem, size, boxes)
+
+
 def read(
     root: Path, split: str | None, images: Path | None, described: Path | None, given: list[str] | None
 ) -> tuple[list[Annotation], list[str]]:
@@ -86,16 +96,12 @@ def read(
     )
     if not own:
         raise FileError(f"{root}: has no split {split!r}, only {', '.join(filter(None, splits)) or 'the whole'}")
-    names, found = _names(root, own[0][1], described) or given or _numbered_classes(splits), []
+    names, found = _names(root, own[0][1], described) or given or _numbered_classes(splits), list[Annotation]()
     for folder, labels in own:
         texts = files.by_stem(_label_files(labels))
-        for image in files.by_stem(files.files_in(images or folder, files.PICTURE_SUFFIXES)).values():
-            text, size, boxes = texts.pop(files.key(image), None), checked_size(image, (0, 0), image), []
-            for number, label, corners in _rows(text) if text else ():
-                if label >= len(names):
-                    raise FileError(f"{text}: line {number} has the unknown class {label}; {len(names)} are named")
-                boxes.append(Box(names[label], (corners * (size[::-1] * 2)).tolist()))
-            found.append(Annotation(str(text or image), image, image.stem, size, boxes))
+        pictures = files.by_stem(files.files_in(images or folder, files.PICTURE_SUFFIXES))
+        pairs = [(image, texts.pop(key, None)) for key, image in pictures.items()]
+        found += forks.each(lambda pair: _annotation(*pair, names), pairs)
         if lone := [text for key, text in texts.items() if key.partition(".")[0] not in _NOT_LABELS]:
             raise FileError(f"{lone[0]}: its PNG, JPEG or TIFF image is missing from {images or folder}")
     return found, names

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import stat
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from patchsweep.formats.images import Image
 from patchsweep.formats.lazy import Lazy
 from patchsweep.formats.placement import Grid
 from patchsweep.formats.readers import arrays, pictures, slices, slides, tiffs
-from patchsweep.formats.readers.stored import DEPTHS, Choice, Stored, with_chosen_channels
+from patchsweep.formats.readers.stored import DEPTHS, TRANSPOSING, Choice, Stored, with_chosen_channels
 from patchsweep.geometry import Region, show_shape
 
 MOST_IMAGES = 100_000  # in one file
@@ -65,16 +66,16 @@ def _stored(path: Path) -> list[list[Stored]]:
 
 
 def _state(path: Path) -> tuple[int, int] | None:
-    return None if path.is_dir() else ((status := path.stat()).st_size, status.st_mtime_ns)
+    return None if stat.S_ISDIR((status := path.stat()).st_mode) else (status.st_size, status.st_mtime_ns)
 
 
-def _reopened(path: Path, choice: Choice, part: str, state: Any) -> Lazy:
+def _reopened(path: Path, choice: Choice, which: dict[str, int], part: str, state: Any) -> Lazy:
     if path.exists() and _state(path) != state:
         raise FileError(f"{path}: has changed since it was opened")
-    return getattr(open_images(path, choice)[0], part)
+    return getattr(open_images(path, replace(choice, **which))[0], part)
 
 
-def _guarded(image: Image, path: Path, choice: Choice) -> Image:
+def _guarded(image: Image, path: Path, choice: Choice, **which: int) -> Image:
     """Its reads report a fault as the file's, and a copy in another process opens the file anew."""
     absolute, state = path.absolute(), _state(path)
 
@@ -86,7 +87,7 @@ def _guarded(image: Image, path: Path, choice: Choice) -> Image:
                 return pixels.read(region)
 
         guarded = Lazy(pixels.shape, pixels.dtype, read, pixels.chunks, pixels.working_bytes)
-        guarded.reopen = _reopened, (absolute, choice, part, state)
+        guarded.reopen = _reopened, (absolute, choice, which, part, state)
         return guarded
 
     valid = None if image.valid is None else guard("valid", image.valid)
@@ -118,12 +119,12 @@ def open_images(path: Path, choice: Choice = EVERYTHING) -> list[Image]:
             tag = "".join(f"_{what[0]}{n:0{len(str(count - 1))}}" for what, n, count in tags if count > 1)
             pyramid: list[Image] = []
             for level, stored in enumerate(levels):
-                image = with_chosen_channels(stored.image(name, places, time, not choice.axes), choice.channels)
-                image = _guarded(image, path, replace(choice, series=series, time=time, level=level))
+                image = stored.image(name, places, time, not choice.axes, series=series, tag=tag, level=level)
+                image = with_chosen_channels(image, choice.channels)
                 if level:
-                    image = replace(image, level=level, finer=Grid.covering(pyramid[0].shape[1:], image.shape[1:]))
-                pyramid.append(replace(image, series=series, time=time, tag=tag))
-            images.append(replace(pyramid[choice.level], pyramid=tuple(pyramid) if len(pyramid) > 1 else ()))
+                    image = replace(image, finer=Grid.covering(pyramid[0].shape[1:], image.shape[1:]))
+                pyramid.append(_guarded(image, path, choice, series=series, time=time, level=level))
+            images.append(replace(pyramid[choice.level], pyramid=tuple(pyramid)) if pyramid[1:] else pyramid[0])
     return images
 
 
@@ -157,6 +158,14 @@ def as_image(source: Any, name: str, rank: int = 2, choice: Choice = EVERYTHING)
         count = len({getattr(image, option) for image in (first, *others)})
         raise FileError(f"{source}: holds {count} {what}; choose one with --{option}, or name other axes with --axes")
     return first
+
+
+def upright_size(path: Path) -> tuple[tuple[int, int], int]:
+    """The height and width of `open_image`'s result, and the orientation that it applies."""
+    stored = _stored(path)[0][0]
+    places, orientation = stored.places(path, None), stored.facts.get("orientation", 1)
+    height, width = (stored.pixels.shape[places[axis]] for axis in "YX")
+    return (width, height) if orientation in TRANSPOSING else (height, width), orientation
 
 
 def check_header(path: Path) -> None:

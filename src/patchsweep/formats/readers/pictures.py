@@ -38,21 +38,22 @@ def _palette(picture: PIL.Image.Image) -> np.ndarray | None:
 def _stored(
     path: Path, shape: tuple[int, ...], dtype: Any, decode: Any, copies: float, **facts: Any
 ) -> list[list[Stored]]:
-    facts["placement"] = Placement().on_map(Geo.beside(path))
+    facts["placement"] = Placement().on_map(geo) if (geo := Geo.beside(path)) else Placement()
     return [[Stored(chunked(shape, dtype, shape, lambda _: decode(), copies), "YXS", facts)]]
 
 
 def read_png(path: Path) -> list[list[Stored]]:
     # Opening the format's class skips Pillow's limit on pixels, which real micrographs exceed.
-    with PngImagePlugin.PngImageFile(path) as png, path.open("rb") as file:
-        bits, kind = file.read(26)[24:]
+    with path.open("rb") as file, PngImagePlugin.PngImageFile(file) as png:
+        file.seek(24)
+        bits, kind = file.read(2)
         shape, is_interlaced = (png.height, png.width, png_chunks.CHANNELS[kind]), bool(png.info.get("interlace"))
         check_size(path, shape, is_interlaced, DEFLATE * path.stat().st_size * 8 / bits)
         for name, parts in png_chunks.read(file):
             if name == b"eXIf":  # it may follow the pixels
                 png.info["exif"] = b"".join(parts)
         facts = {"palette": _palette(png), "has_alpha": kind in (4, 6), "orientation": _orientation(png)}
-        facts |= legend.facts(json.loads(png.info.get(legend.KEY, "{}")))
+        facts |= legend.facts(json.loads(png.info[legend.KEY])) if legend.KEY in png.info else {}
 
     def whole() -> np.ndarray:
         if bits == 16 and shape[2] > 1:  # Pillow would keep only the upper 8 bits

@@ -15,6 +15,7 @@ from patchsweep.formats.lazy import Lazy
 from patchsweep.geometry import show_shape
 
 DEPTHS = "ZIQ"  # tifffile's letters for slices, for a run of pages, and for an axis of a plain saved array
+TRANSPOSING = (5, 6, 7, 8)  # of the EXIF orientations
 _FEW_CHANNELS = 4
 
 
@@ -45,7 +46,7 @@ class Choice:
                 f"axes={self.axes!r} must be Y, X and any of T, C and Z in their stored order, such as ZYX or CYX"
             )
         given = self.channels
-        words = given.split(",") if isinstance(given, str) else np.ravel([] if given is None else given).tolist()
+        words = [] if given is None else given.split(",") if isinstance(given, str) else np.ravel(given).tolist()
         if given is not None and not (words and all(str(word).strip() for word in words)):
             raise ArgumentError(f"channels={given!r} must list numbers from 0 or names, such as 0,2")
         vars(self).update(axes=letters, channels=tuple(str(word).strip() for word in words) or None)
@@ -93,14 +94,16 @@ class Stored:
             )
         return dict(zip(found, long, strict=True))
 
-    def image(self, name: str, places: dict[str, int], time: int, is_guess: bool) -> Image:
+    def image(self, name: str, places: dict[str, int], time: int, is_guess: bool, **facts: Any) -> Image:
         order = [places.get("C"), *(places[axis] for axis in "ZYX" if axis in places)]
         pixels = lazy.arranged(self.pixels, order, {places["T"]: time} if "T" in places else {})
         valid = None if self.valid is None or "Z" in places else lazy.arranged(self.valid, (None, 0, 1))
-        image = Image(pixels, name, valid=valid, may_be_channels=is_guess and self.letters == "QYX", **self.facts)
-        if len(image.channel_names) != len(pixels):
-            image = replace(image, channel_names=())
-        return _upright(replace(image, has_alpha=image.has_alpha and len(pixels) in (2, 4)))
+        facts |= self.facts | {"time": time, "may_be_channels": is_guess and self.letters == "QYX"}
+        if len(facts.get("channel_names", ())) != len(pixels):
+            facts["channel_names"] = ()
+        if len(pixels) not in (2, 4):
+            facts["has_alpha"] = False
+        return _upright(Image(pixels, name, valid=valid, **facts))
 
 
 def unnamed_axes(shape: Sequence[int]) -> str:
@@ -116,7 +119,7 @@ def unnamed_axes(shape: Sequence[int]) -> str:
 
 def _upright(image: Image) -> Image:
     turn, last = image.orientation, image.rank
-    if turn in (5, 6, 7, 8):
+    if turn in TRANSPOSING:
         order = (*range(last - 1), last, last - 1)
         image = image.with_pixels(lambda each: lazy.arranged(each, order), placement=image.placement.transposed())
     flipped = [axis for axis, turns in ((-2, (3, 4, 7, 8)), (-1, (2, 3, 6, 7))) if turn in turns]

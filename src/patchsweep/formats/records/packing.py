@@ -13,6 +13,7 @@ from typing import Any, Unpack
 import numpy as np
 import PIL.Image
 
+from patchsweep import forks
 from patchsweep.errors import ArgumentError, FileError, whole_number
 from patchsweep.formats import files
 from patchsweep.formats.readers import open_image
@@ -46,12 +47,24 @@ def _class_folders(source: Path, split: str) -> tuple[dict[str, Labelled], list[
 
 def _fitted(pixels: np.ndarray, size: Shape) -> np.ndarray:
     """Scaled to cover `size` without distortion, and cut to it about the middle."""
-    (height, width), scale = pixels.shape[1:], min(np.divide(pixels.shape[1:], size))
-    top, left = (max(has - wanted * scale, 0) / 2 for has, wanted in zip(pixels.shape[1:], size, strict=True))
-    planes = (PIL.Image.fromarray(plane if plane.dtype == np.uint8 else plane.astype(np.float32)) for plane in pixels)
-    box = left, top, width - left, height - top
-    scaled = np.array([plane.resize((size[1], size[0]), PIL.Image.Resampling.BILINEAR, box) for plane in planes])
+    _, height, width = pixels.shape
+    scale = min(height / size[0], width / size[1])
+    top, left = max(height - size[0] * scale, 0) / 2, max(width - size[1] * scale, 0) / 2
+
+    def resized(picture: np.ndarray) -> np.ndarray:
+        box = left, top, width - left, height - top
+        return np.asarray(PIL.Image.fromarray(picture).resize((size[1], size[0]), PIL.Image.Resampling.BILINEAR, box))
+
+    if pixels.dtype == np.uint8 and len(pixels) == 3:
+        return resized(pixels.transpose(1, 2, 0)).transpose(2, 0, 1)
+    scaled = np.array([resized(plane if plane.dtype == np.uint8 else plane.astype(np.float32)) for plane in pixels])
     return (scaled.round() if scaled.dtype.kind == "f" != pixels.dtype.kind else scaled).astype(pixels.dtype)
+
+
+def _on_threads(read: Callable[[Path], np.ndarray], paths: list[Path]) -> Iterator[np.ndarray]:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        for start in range(0, len(paths), _PICTURES_AT_ONCE):
+            yield from threads.map(read, paths[start : start + _PICTURES_AT_ONCE])
 
 
 def _pictures(
@@ -63,13 +76,13 @@ def _pictures(
         pixels = np.asarray(image.measurements())
         return _fitted(pixels, size) if size and size != image.shape[1:] else pixels
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
-        for start in range(0, len(labelled), _PICTURES_AT_ONCE):
-            paths = [path for path, _ in labelled[start : start + _PICTURES_AT_ONCE]]
-            each = threads.map if paths[0].stat().st_size > _THREADS_FROM else map
-            for path, pixels in zip(paths, each(read, paths), strict=True):
-                yield conform(pixels, str(path), same_size=True)[None]
-            advance(len(paths))
+    paths = [path for path, _ in labelled]
+    each = _on_threads if paths[len(paths) // 2].stat().st_size > _THREADS_FROM else forks.each
+    for number, (pixels, path) in enumerate(zip(each(read, paths), paths, strict=True), 1):
+        yield conform(pixels, str(path), same_size=True)[None]
+        if number % _PICTURES_AT_ONCE == 0:
+            advance(_PICTURES_AT_ONCE)
+    advance(len(paths) % _PICTURES_AT_ONCE)
 
 
 def _is_there(out: Path, run: str, overwrite: bool) -> bool:

@@ -1,0 +1,43 @@
+"""Which images forked processes may sweep, and how many of those may share the memory budget."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from patchsweep import devices, forks
+from patchsweep.formats.images import Image
+from patchsweep.kernels import threads
+from patchsweep.memory import DEFAULT_MEMORY
+from patchsweep.sweep.sweeper import Sweeper
+
+_MOST_VALUES, _AT_A_TIME, _OWN_BYTES = 1 << 20, 4, 10**8
+
+
+class _TooLarge(Exception):
+    """For a process that shares the memory budget with others."""
+
+
+def leave_to_parent_if_large(images: Sequence[Image]) -> None:
+    if forks.is_child() and sum(image.pixels.size for image in images) > _MOST_VALUES:
+        raise _TooLarge
+
+
+def processes_for(sweeper: Sweeper, memory: int | None) -> int:
+    """How many may run a sweeper that has done an image. A budget that the user set is left to one process."""
+    if memory or sweeper.device != devices.CPU:
+        return 1
+    return min(threads.planned(), DEFAULT_MEMORY // (2 * sweeper.held_bytes + _OWN_BYTES))
+
+
+def results(work: Callable[[Path], Any], sources: Sequence[Path], processes: int) -> Iterator[tuple[Path, Any]]:
+    """Of those that were done. Large images are left out, and so is the rest if a process is killed."""
+
+    def attempt(source: Path) -> list[Any]:
+        threads.keep_to_one()
+        try:
+            return [work(source)]
+        except _TooLarge:
+            return []
+
+    for found, source in zip(forks.results(attempt, sources, _AT_A_TIME, processes), sources, strict=False):
+        yield from ((source, outcome) for outcome in found)
