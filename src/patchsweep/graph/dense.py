@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from patchsweep.convolution import own_convolutions
 from patchsweep.errors import ArgumentError, LayerError
 from patchsweep.geometry import Region, Shape, per_axis, show_shape
 from patchsweep.graph.capture import capture, if_obvious
@@ -119,7 +120,10 @@ class DenseNetwork(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         # The compiler would take the planning's NumPy for tensor work.
         plan = torch.compiler.disable(self._bound_graph) if torch.compiler.is_dynamo_compiling() else self._bound_graph
-        return evaluate(plan(tuple(map(int, images.shape))), images)
+        graph = plan(tuple(map(int, images.shape)))
+        with own_convolutions(images.device):
+            maps = evaluate(graph, images)
+        return maps.contiguous() if images.is_contiguous() else maps
 
     def _bound_graph(self, shape: Shape) -> Graph:
         if not 3 <= len(shape) <= 5:
@@ -142,7 +146,9 @@ def _ready(graph: Graph, net: nn.Module) -> Graph:
 
 def run_dense(graph: Graph, net: nn.Module, images: Tensor) -> Tensor:
     """A captured network's output for every patch of (N, C, *S) images, with its parameters and its mode."""
-    return evaluate(_ready(for_size(graph, tuple(images.shape[2:])), net), images)
+    graph = _ready(for_size(graph, tuple(images.shape[2:])), net)
+    with own_convolutions(images.device):
+        return evaluate(graph, images)
 
 
 def densify(net: nn.Module, patch: int | Sequence[int]) -> DenseNetwork:

@@ -13,7 +13,8 @@ import numpy as np
 
 from patchsweep.geometry import Shape, show_shape
 
-Role = Literal["forward", "weights", "inverse"]
+Role = Literal["forward", "weights", "adjoint", "inverse", "taps"]
+_TRANSPOSES: dict[Role, Role] = {"inverse": "adjoint", "taps": "weights"}
 
 # Finite interpolation points by tile size; infinity is the last. Pairs of opposite sign share their partial sums.
 _POINTS = {
@@ -84,11 +85,13 @@ class Algorithm:
         for size, taps in zip(self.tile, self.kernel, strict=True):
             matrices = _winograd(size, taps)
             power = (matrices["forward"] ** 2).sum(1) * (matrices["weights"] ** 2).sum(1)
-            gain *= math.sqrt((power @ matrices["inverse"] ** 2).max() / taps)
+            gain *= math.sqrt((power @ matrices["adjoint"] ** 2).max() / taps)
         return gain
 
     def stages(self, role: Role) -> list[Stage]:
         """The passes from a flat tile, kernel or set of products to the next, in order."""
+        if role in _TRANSPOSES:
+            return [[each.transposed() for each in stage] for stage in reversed(self.stages(_TRANSPOSES[role]))]
         axis_matrices = _fourier if self.family == "fft" else _winograd
         matrices = [axis_matrices(size, taps)[role] for size, taps in zip(self.tile, self.kernel, strict=True)]
         shape = [matrix.shape[1] for matrix in matrices]
@@ -99,8 +102,6 @@ class Algorithm:
                 shape[axis] = len(matrix)
         if self.family == "fft":
             stages.append(_pair_frequencies(self.tile, role))
-        if role == "inverse":
-            return [[each.transposed() for each in stage] for stage in reversed(stages)]
         return stages
 
     def weight_matrix(self) -> np.ndarray:
@@ -121,9 +122,9 @@ def stage_size(stage: Stage) -> int:
 
 @functools.cache
 def _winograd(size: int, taps: int) -> dict[Role, np.ndarray]:
-    """Toom-Cook matrices for one axis. Each has a row for each point, so "inverse" is stored transposed."""
+    """Toom-Cook matrices for one axis. Each has a row for each point."""
     if size == 1:
-        return dict.fromkeys(("forward", "weights", "inverse"), np.ones((1, 1)))
+        return dict.fromkeys(("forward", "weights", "adjoint"), np.ones((1, 1)))
 
     def evaluate(terms: int) -> np.ndarray:
         return np.vstack([np.vander(np.array(_POINTS[size], float), terms, increasing=True), np.eye(terms)[-1]])
@@ -132,7 +133,7 @@ def _winograd(size: int, taps: int) -> dict[Role, np.ndarray]:
     forward[abs(forward) < 1e-12] = 0
     # A leading 1 in each row saves a multiplication for each tile; the weights take the scale once.
     scale = np.array([row[row != 0][-1] for row in forward])[:, None]
-    return {"forward": forward / scale, "weights": evaluate(taps) * scale, "inverse": evaluate(size - taps + 1)}
+    return {"forward": forward / scale, "weights": evaluate(taps) * scale, "adjoint": evaluate(size - taps + 1)}
 
 
 @functools.cache
@@ -142,7 +143,7 @@ def _fourier(size: int, taps: int) -> dict[Role, np.ndarray]:
     rows = [np.ones(size), np.cos(angles * (size // 2))][:size]
     rows += [wave(angles * frequency) for frequency in range(1, size // 2) for wave in (np.cos, np.sin)]
     basis = np.round(rows, 14)
-    return {"forward": basis, "weights": basis[:, :taps] / size, "inverse": basis[:, : size - taps + 1]}
+    return {"forward": basis, "weights": basis[:, :taps] / size, "adjoint": basis[:, : size - taps + 1]}
 
 
 def _along_axis(matrix: np.ndarray, shape: list[int], axis: int) -> Pass:
@@ -182,5 +183,5 @@ def _gauss_factors(complex_axes: int, role: Role) -> np.ndarray:
         wave = functools.reduce(np.kron, [np.array([1, -1j * sign]) for sign in (1, *signs)])
         a, b = wave.real, wave.imag
         c, d = 2 * a, -2 * b  # correlation conjugates the weights, and each number stands for its conjugate too
-        rows += {"forward": [a + b, a, b], "weights": [c, d - c, -c - d], "inverse": [a + b, b, a]}[role]
+        rows += {"forward": [a + b, a, b], "weights": [c, d - c, -c - d], "adjoint": [a + b, b, a]}[role]
     return np.array(rows)

@@ -4,6 +4,7 @@ A codelet is specialised on a few constants, such as a transform's size, and not
 compiled. The loops that call them are compiled once.
 """
 
+import ctypes
 import functools
 import hashlib
 import inspect
@@ -21,6 +22,7 @@ from numba.extending import intrinsic
 from patchsweep.kernels.vector import Emitter, Int
 
 _ARITY = 12
+_ROUTINE = ctypes.CFUNCTYPE(ctypes.c_float, *[ctypes.c_int64] * _ARITY)
 _RANGED = types.void(*[types.int64] * 3)
 # Numba watches only the file that defines a function, but the code in a kernel comes from all of these.
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).digest()
@@ -108,6 +110,10 @@ def codelet(emit: Callable[..., Any], wrap: Callable[[str], tuple[Any, Any]] = _
 
 
 ranged_codelet = functools.partial(codelet, wrap=_for_parallel_for)  # takes (begin, end, the address of its arguments)
+
+
+def call_from_python(address: int, *integers: int) -> None:
+    _ROUTINE(address)(*integers, *[0] * (_ARITY - len(integers)))
 
 
 @intrinsic

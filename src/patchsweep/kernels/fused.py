@@ -76,6 +76,11 @@ def even_block(tiles: int, method: Method, threads: int) -> int:
     return min(round_up(block, rows if method.algorithm.products else 1), method.block)
 
 
+def odd_lines(size: int) -> int:
+    """A pitch of at least so many bytes that spreads its rows over the cache's sets."""
+    return (ceil_div(size, LINE) | 1) * LINE
+
+
 def memory_layout(layer: FusedLayer, method: Method) -> tuple[dict[str, int], int, int]:
     """The job's offsets and pitches, the bytes that each thread needs, and the bytes that a block needs."""
     algorithm, points = method.algorithm, math.prod(method.algorithm.tile)
@@ -94,8 +99,8 @@ def memory_layout(layer: FusedLayer, method: Method) -> tuple[dict[str, int], in
     *offsets, own = itertools.accumulate((round_up(size, LINE) for size in sizes.values()), initial=0)
     layout = dict(zip(sizes, offsets, strict=True))
 
-    def pitch(count: int) -> int:  # an odd number of lines spreads the frequencies over the cache's sets
-        return (ceil_div(round_up(method.block, ROWS) * count * VECTOR_BYTES, LINE) | 1) * LINE
+    def pitch(count: int) -> int:
+        return odd_lines(round_up(method.block, ROWS) * count * VECTOR_BYTES)
 
     start = round_up(method.block, LINE)
     if method.shared:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,9 +19,9 @@ from patchsweep.kernels.softmax import softmax
 from patchsweep.kernels.threads import Team
 from patchsweep.kernels.transform import transform
 from patchsweep.kernels.vector import LANES, VECTOR_BYTES, vectors
-from patchsweep.kernels.weights import PackedWeights, pack_direct
+from patchsweep.kernels.weights import Form, PackedWeights, pack_direct
 
-_ORIGIN = np.zeros(1, np.int64)
+ORIGIN = np.zeros(1, np.int64)
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,14 @@ def _probes(algorithm: Algorithm, channels: int) -> np.ndarray:
 
 
 class PreparedLayer:
-    """A layer with its weights transformed and its codelets compiled, for one algorithm."""
+    """A layer with its weights transformed and its codelets compiled, for one algorithm.
 
-    def __init__(self, layer: FusedLayer, algorithm: Algorithm, weights: PackedWeights) -> None:
+    Without `weights`, the caller packs them, and gives their addresses to `BoundLayer.move`.
+    """
+
+    def __init__(self, layer: FusedLayer, algorithm: Algorithm, weights: PackedWeights | None) -> None:
         self.layer, self.algorithm = layer, algorithm
+        self._tables: list[np.ndarray] = []  # of each finish's parameters
         self._arrays: list[np.ndarray] = []
         self._job = job = np.zeros(1, tiled.JOB)
         job["depth"], job["vectors"] = layer.channels // algorithm.packing, vectors(layer.channels)
@@ -77,9 +81,13 @@ class PreparedLayer:
         job["counting"] = self._keep(np.arange(deepest) * 4)
         self._finishes = np.array([self._finish(finish) for finish in layer.finishes], tiled.FINISH)
         if layer.weight is not None:
-            self._prepare_direct(layer.weight, weights)
+            forms: dict[str, Form] = {"direct_weights": "depthwise" if layer.is_depthwise else "direct"}
+            self._prepare_direct(layer.weight)
             if algorithm.products:
-                self._prepare_transforms(layer.weight, weights)
+                forms |= {"weights": algorithm, "gains": "gains"}
+                self._prepare_transforms()
+            for name, form in forms.items():
+                job[name] = 0 if weights is None else self._keep(weights.get(layer.weight, form))
 
     def _keep(self, array: np.ndarray) -> int:
         self._arrays.append(np.ascontiguousarray(array))
@@ -90,7 +98,7 @@ class PreparedLayer:
         table = np.zeros((moves.PARAMETERS, count * LANES), np.float32)
         for row, values in zip(table, (finish.scale, finish.shift, *finish.parameters), strict=True):
             row[: finish.channels] = values
-        parameters = self._keep(table.reshape(-1, count, LANES).swapaxes(0, 1))
+        self._tables.append(table.reshape(-1, count, LANES).swapaxes(0, 1).copy())
         rows = self._keep(np.arange(round_up(math.prod(self.algorithm.outputs), ROWS)) * count * VECTOR_BYTES)
         weights, depth = (
             (0, 0) if finish.matrix is None else (self._keep(pack_direct(finish.matrix)), len(finish.matrix.T))
@@ -98,29 +106,33 @@ class PreparedLayer:
         scatter = (softmax if "softmax" in finish.activation else moves.scatter)(
             vectors=count, activation=finish.activation
         )
-        return weights, depth, count, scatter, parameters, rows
+        return weights, depth, count, scatter, self._tables[-1].ctypes.data, rows
 
-    def _prepare_direct(self, weight: np.ndarray, weights: PackedWeights) -> None:
+    def set_shift(self, shift: Any) -> None:
+        """The first finish's."""
+        self._tables[0][:, 1].flat[: self.layer.finishes[0].channels] = shift
+
+    def _prepare_direct(self, weight: np.ndarray) -> None:
         job, algorithm, pitch = self._job, self.algorithm, vectors(self.layer.channels) * VECTOR_BYTES
-        rows = _offsets(algorithm.outputs, algorithm.tile, algorithm.stride) * pitch
+        self.direct_rows = rows = _offsets(algorithm.outputs, algorithm.tile, algorithm.stride) * pitch
         terms = _offsets(algorithm.kernel, algorithm.tile)[:, None] * pitch + np.arange(weight.shape[1]) * 4
         job["direct_rows"] = self._keep(np.resize(rows, round_up(len(rows), ROWS)))
-        job["direct_terms"], job["direct_depth"] = self._keep(terms), terms.size
-        job["direct_weights"] = self._keep(weights.get(weight, "depthwise" if self.layer.is_depthwise else "direct"))
+        self.direct_terms = terms.ravel()
+        job["direct_terms"], job["direct_depth"] = self.direct_terms.ctypes.data, terms.size
         job["direct"] = depthwise() if self.layer.is_depthwise else product(packing=1)
 
-    def _prepare_transforms(self, weight: np.ndarray, weights: PackedWeights) -> None:
+    def _prepare_transforms(self) -> None:
         job, algorithm = self._job, self.algorithm
         job["forward"] = transform(algorithm=algorithm, role="forward")
         job["inverse"] = transform(algorithm=algorithm, role="inverse")
-        job["weights"], job["multiply"] = self._keep(weights.get(weight, algorithm)), product(packing=algorithm.packing)
-        job["gains"], job["weakest"] = self._keep(weights.get(weight, "gains")), moves.weakest()
+        job["multiply"], job["weakest"] = product(packing=algorithm.packing), moves.weakest()
+        job["weights_pitch"] = job["depth"] * job["out_vectors"] * VECTOR_BYTES
         probes = _probes(algorithm, self.layer.channels)
         job["probes"], (job["probe_count"], job["probe_size"]) = self._keep(probes), probes.shape
 
     def bind(
         self, method: Method, sources: Sequence[Source], target: np.ndarray, scratch: np.ndarray, threads: int
-    ) -> Callable[[], None]:
+    ) -> "BoundLayer":
         """Return a function that fills `target`, an aligned channels-last view of a lasting buffer, from `sources`.
 
         Whole vectors are read and written, so each pixel needs room after its last channel.
@@ -133,7 +145,7 @@ class PreparedLayer:
         fetches = np.zeros(self.algorithm.products, np.int64)
         for number, (part, source) in enumerate(zip(parts, sources, strict=True)):
             part["source"], part["window"] = source.address, source.window.ctypes.data
-            part["offsets"] = lift([table.ctypes.data for table in source.offsets], _ORIGIN.ctypes.data)
+            part["offsets"] = lift([table.ctypes.data for table in source.offsets], ORIGIN.ctypes.data)
             if not method.shared and tiles > threads * block and len(turns := fetches[number :: len(parts)]):
                 turns[:], part["fetch_step"] = self._fetches(block, source, len(turns))
         rows = np.arange(round_up(block, ROWS)) * vectors(self.layer.channels) * VECTOR_BYTES
@@ -162,11 +174,7 @@ class PreparedLayer:
         tables = jobs.ctypes.data, parts.ctypes.data, len(parts), self._finishes.ctypes.data, len(self._finishes)
         calls = np.array([(*tables, team.address, *phase) for phase in phases], tiled.CALL)
         addresses = range(calls.ctypes.data, calls.ctypes.data + calls.nbytes, calls.itemsize)
-        return functools.partial(self._run, team, addresses, (jobs, parts, calls, rows, fetches, sources))
-
-    def _run(self, team: Team, calls: range, _kept: Any) -> None:
-        for call in calls:
-            team.run(tiled.run(), call)
+        return BoundLayer(self, jobs, parts, team, addresses, (calls, rows, fetches, sources))
 
     def _fetches(self, block: int, source: Source, turns: int) -> tuple[np.ndarray, int]:
         """Share the rows under a block among `turns` products, which fetch the next block's from memory.
@@ -183,3 +191,23 @@ class PreparedLayer:
         terms = ceil_div(block, ROWS) * self._job["depth"][0] * len(list(panels(self._job["out_vectors"][0])))
         offsets = starts[:, None] + np.arange(pieces) * (width // pieces)
         return np.resize(offsets, turns), min(ceil_div(width // pieces, terms), LINE)
+
+
+@dataclass(frozen=True)
+class BoundLayer:
+    prepared: PreparedLayer
+    job: np.ndarray
+    parts: np.ndarray
+    team: Team
+    calls: range  # their addresses
+    kept: Any  # what the addresses lead to
+
+    def __call__(self) -> None:
+        for call in self.calls:
+            self.team.run(tiled.run(), call)
+
+    def move(self, source: int, **fields: int) -> None:
+        """To another source of the same shape, and other values for these fields of the job."""
+        self.parts["source"] = source
+        for name, value in fields.items():
+            self.job[name] = value

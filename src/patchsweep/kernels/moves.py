@@ -97,7 +97,7 @@ def gather(
                 weighted = (gain < 0).choose(0.0, value * gain) if part.channels % LANES else value * gain
                 energy.value = weighted.fma(weighted, energy.value)
             if part.fill is not None:
-                value = (entry < HOLE).choose(value, part.fill)
+                value = entry.indexes(HOLE).choose(value, part.fill)
             (to + channel).store(COMBINATIONS[part.combine]((to + channel).load(), value) if part.combine else value)
 
         _for_each_vector(emit, ceil_div(part.channels, LANES), copy)

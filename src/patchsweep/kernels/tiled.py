@@ -16,34 +16,34 @@ from patchsweep.kernels.codelet import call, helper, pointer, ranged_kernel
 from patchsweep.kernels.moves import HOLE
 from patchsweep.kernels.product import WIDEST
 from patchsweep.kernels.threads import count_done, next_task
-from patchsweep.kernels.vector import LANES, VECTOR_BYTES
+from patchsweep.kernels.vector import VECTOR_BYTES
 
 AXES = 4
 
 
-def _record(scalars: str, per_axis: str = "", *others: Any) -> np.dtype:
+def record(scalars: str, per_axis: str = "", *others: Any) -> np.dtype:
     fields = [(name, np.int64) for name in scalars.split()] + [(name, np.int64, AXES) for name in per_axis.split()]
     return np.dtype([*fields, *others])
 
 
 # What happens to a tile's outputs before they leave the cache: an optional 1x1 convolution, then an activation.
-FINISH = _record("weights depth vectors scatter parameters rows")
+FINISH = record("weights depth vectors scatter parameters rows")
 
 # A map that the layer reads. `offsets` has a table for each axis, with the byte offset of each place in the input.
-PART = _record("source gather window channel fetch_step", "offsets")
+PART = record("source gather window channel fetch_step", "offsets")
 
 # Addresses, byte counts and sizes. The fields from `points` on are offsets into a thread's own scratch memory.
-JOB = _record(
+JOB = record(
     """target stream product multiply forward inverse weakest gains probes probe_count probe_size
     depth vectors out_vectors direct direct_weights direct_rows direct_terms direct_depth counting
-    products weights fetches block block_rows spectra spectra_pitch results results_pitch rejected
+    products weights weights_pitch fetches block block_rows spectra spectra_pitch results results_pitch rejected
     threads memory own_bytes block_bytes points corners gathered energies scratch outputs spare""",
     "target_strides size kernel stride dilation tile computed skip kept counts",
     ("limit", np.float64),
 )
 
 # One phase of a job, on tiles `first` to `stop`. The tables are given by address.
-CALL = _record("job parts part_count finishes finish_count team phase first stop")
+CALL = record("job parts part_count finishes finish_count team phase first stop")
 
 WHOLE, FORWARD, MULTIPLY, INVERSE, PANELS = range(5)
 
@@ -70,7 +70,7 @@ def _corner(job: Any, part: Any, tile: int) -> int:
 
 
 @helper
-def _list_points(job: Any, part: Any, tile: int, table: int, reading: bool) -> int:
+def list_points(job: Any, part: Any, tile: int, table: int, reading: bool) -> int:
     """Fill `table` with the byte offsets of a tile's inputs in `part`, or of its outputs, and return their number.
 
     Past the map's end, inputs repeat the last pixel. There, and where a stride skips them, outputs are negative.
@@ -97,7 +97,7 @@ def _list_points(job: Any, part: Any, tile: int, table: int, reading: bool) -> i
 
 @helper
 def _finish(job: Any, parts: Any, finishes: Any, tile: int, own: int, values: int) -> None:
-    count = _list_points(job, parts[0], tile, own + job.points, np.bool_(False))
+    count = list_points(job, parts[0], tile, own + job.points, np.bool_(False))
     spare = own + job.spare
     for number in range(len(finishes)):
         step = finishes[number]
@@ -112,13 +112,13 @@ def _finish(job: Any, parts: Any, finishes: Any, tile: int, own: int, values: in
 
 
 @helper
-def _gather(job: Any, parts: Any, tile: int, own: int) -> float:
-    """Returns the tile's energy."""
+def gather(job: Any, parts: Any, tile: int, own: int, gathered: int) -> float:
+    """Returns the tile's energy if the job transforms, and otherwise 0."""
     energy = 0.0
     for number in range(len(parts)):
         part = parts[number]
-        count = _list_points(job, part, tile, own + job.points, np.bool_(True))
-        to = (own + job.gathered + part.channel, job.vectors * VECTOR_BYTES)
+        count = list_points(job, part, tile, own + job.points, np.bool_(True))
+        to = (gathered + part.channel, job.vectors * VECTOR_BYTES)
         guard = (job.gains + part.channel, own + job.energies)
         energy += call(part.gather, (part.source, own + job.points, count, *to, part.window, *guard))
     return energy
@@ -136,7 +136,8 @@ def _convolve(job: Any, own: int, first: int, vectors: int, outputs: int) -> Non
 @helper
 def _start(job: Any, parts: Any, finishes: Any, tile: int, own: int, spectrum: int) -> bool:
     """Transform a tile into `spectrum`. If it must not be transformed, finish it directly and return True."""
-    energy, values = _gather(job, parts, tile, own), own + job.gathered
+    values = own + job.gathered
+    energy = gather(job, parts, tile, own, values)
     if job.products:
         least = call(job.weakest, (own + job.energies, job.probes, job.probe_count, job.probe_size))
         if energy / (least + 1e-37) <= job.limit:
@@ -154,7 +155,7 @@ def _start(job: Any, parts: Any, finishes: Any, tile: int, own: int, spectrum: i
 def _share_panels(job: Any, parts: Any, finishes: Any, tile: int, thread: int, team: int) -> None:
     """Convolve one tile together, so that each panel of weights is read once. The last thread to end finishes it."""
     own, outputs, tasks = job.memory + thread * job.own_bytes, job.memory + job.outputs, (job.out_vectors + 1) // WIDEST
-    _gather(job, parts, tile, own)
+    gather(job, parts, tile, own, own + job.gathered)
     while True:
         task = next_task(team, thread, tasks)
         if task < 0:
@@ -196,7 +197,7 @@ def _work(job: Any, parts: Any, finishes: Any, phase: int, first: int, stop: int
             for frequency in frequencies:
                 spectra = shared + job.spectra + frequency * job.spectra_pitch
                 results = shared + job.results + frequency * job.results_pitch
-                weights = job.weights + frequency * job.depth * job.out_vectors * LANES * 4
+                weights = job.weights + frequency * job.weights_pitch
                 inputs = (spectra, job.block_rows, count, job.counting, job.depth)
                 fetch = (corners[number] + pointer(job.fetches, np.int64)[frequency], parts[number].fetch_step)
                 number = number + 1 if number + 1 < len(parts) else 0

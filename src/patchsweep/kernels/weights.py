@@ -1,16 +1,19 @@
 """Convolution weights in the form that the kernels read."""
 
+import math
 from collections.abc import Collection
 from typing import Literal
 
 import numpy as np
 import torch
 
-from patchsweep.geometry import round_up
+from patchsweep.geometry import Shape, round_up
 from patchsweep.kernels.algorithms import Algorithm
-from patchsweep.kernels.memory import aligned_zeros
-from patchsweep.kernels.product import pack
-from patchsweep.kernels.vector import LANES
+from patchsweep.kernels.codelet import call_from_python
+from patchsweep.kernels.memory import aligned_empty, aligned_zeros
+from patchsweep.kernels.product import pack, panels
+from patchsweep.kernels.transform import scratch_bytes, transform
+from patchsweep.kernels.vector import LANES, VECTOR_BYTES, vectors
 
 WORKING_BYTES = 1 << 21  # the products in flight while weights are transformed
 Form = Algorithm | Literal["direct", "depthwise", "gains"]
@@ -52,10 +55,13 @@ class PackedWeights:
         return extra
 
 
-def pack_direct(weight: np.ndarray, by_vector: bool = False) -> np.ndarray:
+def pack_direct(weight: np.ndarray, by_vector: bool = False, packed: np.ndarray | None = None) -> np.ndarray:
     """Pack (outputs, channels, *kernel) weights for one sum over taps and channels, in panels or tap by tap."""
     matrix = np.moveaxis(weight, (0, 1), (-1, -2))
-    packed = aligned_zeros(weight[0].size * round_up(len(weight), LANES))
+    if packed is None:
+        packed = aligned_zeros(weight[0].size * round_up(len(weight), LANES))
+    elif len(weight) % LANES:
+        packed.fill(0)
     if by_vector:
         packed.reshape(*matrix.shape[:-1], -1)[..., : len(weight)] = matrix
     else:
@@ -82,7 +88,21 @@ def pack_transformed(weight: np.ndarray, algorithm: Algorithm) -> np.ndarray:
     return packed
 
 
+def transform_packed(direct: np.ndarray, shape: Shape, algorithm: Algorithm, packed: np.ndarray, pitch: int) -> None:
+    """From `pack_direct`'s form of weights of this shape to `pack_transformed`'s: many times sooner, but in float32.
+
+    The products' matrices lie a `pitch` apart.
+    """
+    outputs, channels, *kernel = shape
+    routine, scratch = transform(algorithm=algorithm, role="weights"), aligned_empty(scratch_bytes(algorithm) // 4)
+    source, target = direct.ctypes.data, packed.ctypes.data
+    for panel in panels(vectors(outputs)):
+        skipped, size = 4 * channels * panel.start, 4 * channels * (panel.stop - panel.start)
+        places = source + skipped * math.prod(kernel), size, target + skipped, pitch
+        call_from_python(routine, *places, size // VECTOR_BYTES, scratch.ctypes.data)
+
+
 def channel_gains(weight: np.ndarray) -> np.ndarray:
     """How strongly each input channel drives the outputs, relative to the strongest; -1 up to a whole vector."""
     gains = np.maximum(weight.max(0), -weight.min(0)).reshape(weight.shape[1], -1).max(1)
-    return np.pad(gains / (gains.max() or 1), (0, -len(gains) % LANES), constant_values=-1).astype(np.float32)
+    return np.concatenate([gains / (gains.max() or 1), [-1] * (-len(gains) % LANES)], dtype=np.float32)

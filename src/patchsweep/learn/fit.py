@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import llvmlite.binding
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
 from patchsweep import devices
+from patchsweep.convolution import own_convolutions
 from patchsweep.errors import ArgumentError, Error, whole_number
+from patchsweep.kernels.vector import MULTIPLIES_BFLOAT16
 from patchsweep.learn.metrics import Score
 from patchsweep.learn.model import Model
 from patchsweep.learn.progress import Status
@@ -96,16 +97,14 @@ def first_interrupt() -> Iterator[threading.Event]:
 
 @contextlib.contextmanager
 def fast_floats(device: torch.device) -> Iterator[torch.dtype]:
-    """Compute in bfloat16 where the device has instructions for it."""
-    with torch.autocast(device.type, torch.bfloat16, _has_bfloat16(device)):
+    """Compute in bfloat16 where the device has instructions for it, and otherwise convolve on the kernels."""
+    with torch.autocast(device.type, torch.bfloat16) if _has_bfloat16(device) else own_convolutions(device):
         yield torch.bfloat16 if _has_bfloat16(device) else torch.float32
 
 
 @functools.cache
 def _has_bfloat16(device: torch.device) -> bool:
-    if device == devices.CPU:
-        return bool(llvmlite.binding.get_host_cpu_features().get("avx512bf16"))
-    return devices.has_bfloat16(device)
+    return MULTIPLIES_BFLOAT16 if device == devices.CPU else devices.has_bfloat16(device)
 
 
 def optimise(

@@ -4,29 +4,23 @@ from typing import Any, no_type_check
 
 import torch
 from torch import Tensor, nn
-from torch._C import _are_functorch_transforms_active, _get_tracing_state, _is_any_autocast_enabled
-from torch.autograd import forward_ad
+from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_compiling
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from patchsweep.errors import PoolError
 from patchsweep.pooling import operators
-from patchsweep.pooling.operators import is_plain, pool_directly
+from patchsweep.pooling.operators import is_plain, pool_directly, wants_standard_operators
 from patchsweep.pooling.plan import DTYPES, Plan, plan_for
 from patchsweep.pooling.windows import Pooling, checked_pooling
-
-
-def _wants_standard_operators() -> bool:
-    """Forward-mode derivatives and torch.func need PyTorch's rules, and a traced program should load anywhere."""
-    return forward_ad._current_level >= 0 or _are_functorch_transforms_active() or _get_tracing_state() is not None
 
 
 def max_pool(
     x: Tensor, rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, indices: bool
 ) -> Any:
     """Pool the last `rank` axes, of which there may be 1 to 3."""
-    if not is_compiling() and is_plain(x) and not _wants_standard_operators():
+    if not is_compiling() and is_plain(x) and not wants_standard_operators():
         try:
             plan = plan_for(x.shape, x.stride(), x.dtype, rank, kernel_size, stride, padding, dilation, ceil_mode)
         except TypeError:  # a list can't be a key
@@ -38,7 +32,7 @@ def max_pool(
     pooling = checked_pooling(rank, kernel_size, stride, padding, dilation, ceil_mode)
     pooling.output_shape(x.shape)
     is_suited = x.is_cpu and x.layout == torch.strided and x.dtype in DTYPES and x.numel() > 0
-    if not is_suited or torch.compiler.is_exporting() or _wants_standard_operators():
+    if not is_suited or torch.compiler.is_exporting() or wants_standard_operators():
         return _standard(x, pooling, indices)
     values, codes = operators.forward(x, *pooling, indices or (x.requires_grad and torch.is_grad_enabled()))
     return (values, operators.indices(codes, *operators.described(x, pooling))) if indices else values

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _dispatch_keys, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _dispatch_keys, _get_tracing_state, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from patchsweep.errors import PoolError
@@ -29,6 +30,11 @@ _PLAIN_KEYS = _INFERENCE_KEYS.raw_repr(), _AUTOGRAD_KEYS.raw_repr()
 def is_plain(tensor: Tensor) -> bool:
     """Whether its values lie in this machine's memory as they are, and no mode watches the operators."""
     return _dispatch_keys(tensor).raw_repr() in _PLAIN_KEYS and not _len_torch_dispatch_stack()
+
+
+def wants_standard_operators() -> bool:
+    """Forward-mode derivatives and torch.func need PyTorch's rules, and a traced program should load anywhere."""
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active() or _get_tracing_state() is not None
 
 
 def _pooling(kernel_size: Shape, *others: Any) -> Pooling:

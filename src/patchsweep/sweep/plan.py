@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from patchsweep.geometry import Shape, show_shape, shrunk
+from patchsweep.kernels.cost import Option
 from patchsweep.kernels.fused import tile_counts
 from patchsweep.memory import show_bytes
 from patchsweep.sweep import cost
@@ -31,7 +32,7 @@ class Plan:
     unshared: str = ""  # the layer that keeps patches from sharing their work, and why
     notes: tuple[str, ...] = ()
     layout: Layout | None = field(default=None, repr=False)
-    options: tuple[cost.Option | None, ...] = field(default=(), repr=False)  # for each step that a kernel runs
+    options: tuple[Option | None, ...] = field(default=(), repr=False)  # for each step that a kernel runs
     arena_bytes: int = 0
     scratch_bytes: int = 0
     pixel_cycles: float = 0.0  # outside the kernels, for each pixel of a tile's input

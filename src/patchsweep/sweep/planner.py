@@ -12,6 +12,7 @@ from patchsweep.errors import ArgumentError, LayerError
 from patchsweep.geometry import Shape, ceil_div, round_up, show_shape, shrunk
 from patchsweep.graph.operators import multiply_adds
 from patchsweep.graph.table import Graph
+from patchsweep.kernels.cost import Option, options_for
 from patchsweep.kernels.weights import WORKING_BYTES
 from patchsweep.memory import DEFAULT_MEMORY, remembered, show_bytes
 from patchsweep.sweep import cost
@@ -137,9 +138,9 @@ class Planner:
             card=work,
         )
 
-    def _options(self, step: Step, size: Shape, threads: int, precision: str) -> list[cost.Option]:
+    def _options(self, step: Step, size: Shape, threads: int, precision: str) -> list[Option]:
         assert step.layer
-        found = cost.options(step.layer, size, threads, self._depth, precision)
+        found = options_for(step.layer, size, threads, self._depth, precision)
         if self._method == "auto":
             return found
         return [option for option in found if option.method.algorithm.family == self._method] or found[:1]

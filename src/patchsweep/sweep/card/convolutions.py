@@ -14,8 +14,8 @@ from torch.nn import functional
 from patchsweep.geometry import Region, Shape, ceil_div, minus, plus, show_shape, shrunk, times
 from patchsweep.graph.operators import OPERATORS
 from patchsweep.graph.table import Node, Window
+from patchsweep.kernels.cost import MOST_CONTRAST
 from patchsweep.kernels.weights import channel_gains
-from patchsweep.sweep.cost import MOST_CONTRAST
 
 
 @dataclass(frozen=True)
