@@ -14,7 +14,8 @@ from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any, TypeVar
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _MOST_PROCESSES, _FEWEST_TASKS, _TASKS_AHEAD = 8, 8, 4
 _inherited: list[tuple[Callable[[Any], Any], Sequence[Any]]] = []  # in a forked process
 

@@ -1,6 +1,7 @@
 """A dense or growing graph as ONNX nodes, for inputs of any size."""
 
 import functools
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -23,16 +24,21 @@ class Writer:
     def __init__(self) -> None:
         self.onnx = extra("onnx", "export")
         self.nodes: list[Any] = []
-        self.constants: dict[Any, Any] = {}
+        self.constants: dict[Any, tuple[str, np.ndarray]] = {}
 
     def _name(self, value: Any) -> str:
         if isinstance(value, str):
             return value
         array = np.asarray(value)
-        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False)
-        if (key := (array.shape, array.dtype, array.tobytes())) not in self.constants:  # scales share their weights
-            self.constants[key] = self.onnx.numpy_helper.from_array(array, f"constant{len(self.constants)}")
-        return self.constants[key].name
+        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, "C", copy=False)
+        key = array.shape, array.dtype, hashlib.sha256(array).digest()  # scales share their weights
+        return self.constants.setdefault(key, (f"constant{len(self.constants)}", array))[0]
+
+    def add_constants(self, graph: Any) -> None:
+        """In place, since ONNX's helpers copy all that they are given."""
+        for name, array in self.constants.values():
+            kind = self.onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            graph.initializer.add(name=name, data_type=kind, dims=array.shape, raw_data=array.tobytes())
 
     def __call__(self, op: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
         name = name or f"{op}{len(self.nodes)}"

@@ -11,8 +11,10 @@ from torch.nn import functional
 
 from patchsweep.geometry import Region, Shape, every, minus, plus, times
 from patchsweep.graph.table import PLACED, Graph, Node
+from patchsweep.kernels.codelet import any_is_loaded
 from patchsweep.pooling.layers import max_pool
 
+_WORTH_LOADING = 1 << 22
 # Functions of one value, with their arguments after the first and those arguments' defaults.
 ELEMENTWISE: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("relu", "relu6", "silu", "mish", "selu", "hardswish", "hardsigmoid", "logsigmoid")},
@@ -85,6 +87,8 @@ def _conv(node: Node, x: Tensor) -> Tensor:
 
 def _max_pool(node: Node, x: Tensor) -> Tensor:
     window = node.window
+    if not torch.compiler.is_compiling() and not any_is_loaded() and x.numel() < _WORTH_LOADING:
+        return getattr(functional, f"max_pool{x.ndim - 2}d")(x, window.kernel, window.stride, 0, window.dilation)
     return max_pool(x, x.ndim - 2, window.kernel, window.stride, 0, window.dilation, False, False)
 
 

@@ -51,6 +51,11 @@ def _address(routine: Any, name: str, signature: Any, **options: Any) -> int:
     return _compiled[name].address
 
 
+def any_is_loaded() -> bool:
+    """The first takes half a second, even from the cache."""
+    return bool(_compiled)
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Decorate a Numba loop that Python calls. It releases the GIL."""
     compiler = functools.partial(numba.njit, nogil=True, error_model="numpy", no_cfunc_wrapper=True)

@@ -153,7 +153,7 @@ def options_for(
     matrices = [layer.weight, *(finish.matrix for finish in layer.finishes)]
     # The direct weights are always there, for the tiles that can't be transformed. Their offset table is int64.
     direct_bytes = sum(m[0].size * (vectors(len(m)) * VECTOR_BYTES + 8) for m in matrices if m is not None)
-    found = [*_direct_options(layer, size, threads, direct_bytes)]
+    found, fastest = [*_direct_options(layer, size, threads, direct_bytes)], dict[tuple[str, int], float]()
     may_round = precision == "bfloat16" and MULTIPLIES_BFLOAT16 and layer.channels % 2 == 0
     for algorithm in [] if layer.is_depthwise else _transforms(layer.kernel, may_round):
         error = _ERROR * algorithm.noise * math.sqrt(max(layer.channels, 16))
@@ -166,8 +166,10 @@ def options_for(
         held = direct_bytes * algorithm.packing + weight_bytes  # rounded weights are transformed from a copy
         tiles = math.prod(tile_counts(layer, algorithm, size))
         cycles = tiles * _tile_cycles(layer, algorithm)
+        if cycles > fastest.get(kind := (algorithm.family, algorithm.packing), math.inf):
+            continue  # a smaller tile is both faster and lighter
         for method in _methods(algorithm, weight_bytes, tiles, contrast):
             total = cycles + _transform_cycles(layer, method, weight_bytes, tiles, threads)
-            scratch = scratch_size(layer, method, threads)
+            scratch, fastest[kind] = scratch_size(layer, method, threads), min(total, fastest.get(kind, math.inf))
             found.append(Option(method, total + _launch_cycles(threads), total / tiles, held, scratch))
     return found

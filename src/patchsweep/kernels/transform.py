@@ -1,6 +1,7 @@
 """The codelet that takes a tile to or from the transformed domain, one vector of channels at a time."""
 
 import itertools
+import math
 from collections import Counter
 
 import numpy as np
@@ -59,7 +60,7 @@ def _multiply(sums: list[Sum], rows: list[Row], terms: list[Vector]) -> list[Vec
 
 
 def scratch_bytes(algorithm: Algorithm) -> int:
-    return 2 * int(np.prod(algorithm.tile)) * VECTOR_BYTES
+    return 2 * math.prod(algorithm.tile) * VECTOR_BYTES
 
 
 @codelet

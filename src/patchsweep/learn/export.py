@@ -1,7 +1,7 @@
 """Write a model as one ONNX graph from stored pixels to its answers, and check that on ONNX Runtime."""
 
 import json
-import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -105,14 +105,17 @@ def _channels(model: Model) -> int | str:
 
 
 def _serialised(op: Writer, model: Model, outputs: dict[str, tuple[int, Any]]) -> bytes:
+    if sum(array.nbytes for _, array in op.constants.values()) > _MOST_BYTES:
+        raise LayerError("the model's weights are past the 2 GB that one ONNX file holds")
     helper, axes = op.onnx.helper, "zyx"[-len(model.scales[0]) :]
     described = {"image": (op.onnx.TensorProto.FLOAT, [_channels(model)])} | outputs
     image, *results = (
         helper.make_tensor_value_info(n, kind, ["n", *own, *axes]) for n, (kind, own) in described.items()
     )
-    graph = helper.make_graph(op.nodes, "patchsweep", [image], results, op.constants.values())
+    graph = helper.make_graph(op.nodes, "patchsweep", [image], results)
     versions = {"opset_imports": [helper.make_opsetid("", OPSET)], "ir_version": _IR_VERSION}
     written = helper.make_model(graph, producer_name="patchsweep", **versions)
+    op.add_constants(written.graph)
     facts: dict[str, Any] = {"patch": model.patch, "scales": model.scales, "unit": model.unit}
     if model.classes and "labels" in outputs:
         facts |= {"classes": model.classes.names, "values": model.classes.values}
@@ -120,24 +123,27 @@ def _serialised(op: Writer, model: Model, outputs: dict[str, tuple[int, Any]]) -
     return written.SerializeToString()
 
 
-def _error(content: bytes, model: Model, layer: str | None, output: str) -> float:
-    """On noise of the training images' strength. Probabilities are compared as logarithms, since most are 0 or 1."""
-    runtime, rng, rank = extra("onnxruntime", "export"), np.random.default_rng(0), len(model.scales[0])
-    session, own, errors = runtime.InferenceSession(content, providers=["CPUExecutionProvider"]), model.preprocess, []
+def _examples(model: Model, layer: str | None, gives_classes: bool) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Noise of the training images' strength, with the model's own answers."""
+    model = replace(model, method="torch")  # the images are too small to pay for compiling and packing
+    rng, rank, own = np.random.default_rng(0), len(model.scales[0]), model.preprocess
     mean = per_channel(0.5 if own.colour else own.mean[0], rank)
     std = per_channel(0.2 if own.colour else own.std[0], rank)
     is_heavy = multiply_adds(model.graphs[0]) > _HEAVY and not model.graphs[0].unit
-    for size in _CHECKED_SIZES[rank][is_heavy:]:
-        noise = rng.normal(size=(inputs.stored_channels(model), *size))
-        image = ((noise * std + mean) * (own.peak or 1)).astype(np.float32)
-        actual = session.run([output], {"image": image[None]})[0][0]
-        if output == "features":
-            expected = model.features(image, layer=layer)
-        else:
-            actual, expected = np.log(actual + 1e-30), np.log(model.probabilities(image) + 1e-30)
-        is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-        errors.append(np.where(is_same, 0, abs(actual - expected)).max() / (np.nanmax(abs(expected)) or 1))
-    return float(np.max(errors))
+    noises = (rng.normal(size=(inputs.stored_channels(model), *size)) for size in _CHECKED_SIZES[rank][is_heavy:])
+    images = (((noise * std + mean) * (own.peak or 1)).astype(np.float32) for noise in noises)
+    return [
+        (each, model.probabilities(each) if gives_classes else model.features(each, layer=layer)) for each in images
+    ]
+
+
+def _error(session: Any, output: str, image: np.ndarray, expected: np.ndarray) -> float:
+    """Probabilities are compared as logarithms, since most are 0 or 1."""
+    actual = session.run([output], {"image": image[None]})[0][0]
+    if output == "probabilities":
+        actual, expected = np.log(actual + 1e-30), np.log(expected + 1e-30)
+    is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    return np.where(is_same, 0, abs(actual - expected)).max() / (np.nanmax(abs(expected)) or 1)
 
 
 def export(
@@ -164,13 +170,15 @@ def export(
         raise LayerError(f"the model has no dense form to export: {unshared}")
     # A model that takes white from each image's type is written for 8 bits.
     model = replace(model.to("cpu", "float32"), preprocess=model.preprocess.with_peak(255), value_range=None)
-    outputs = _answers(op := Writer(), model, graphs, gives_classes)
-    if sum(4 * math.prod(constant.dims) for constant in op.constants.values()) > _MOST_BYTES:
-        raise LayerError("the model's weights are past the 2 GB that one ONNX file holds")
-    content = _serialised(op, model, outputs)
-    is_there = out.is_file() and out.stat().st_size == len(content) and out.read_bytes() == content
-    files.refuse_to_replace(out, overwrite or is_there)
-    if not (error := _error(content, model, layer, next(iter(outputs)))) <= _TOLERANCE:
+    with ThreadPoolExecutor(1) as thread:  # writing the graph and loading it take only one core
+        examples = thread.submit(_examples, model, layer, gives_classes)
+        outputs = _answers(op := Writer(), model, graphs, gives_classes)
+        content = _serialised(op, model, outputs)
+        is_there = out.is_file() and out.stat().st_size == len(content) and out.read_bytes() == content
+        files.refuse_to_replace(out, overwrite or is_there)
+        session = extra("onnxruntime", "export").InferenceSession(content, providers=["CPUExecutionProvider"])
+    error = float(np.max([_error(session, next(iter(outputs)), *each) for each in examples.result()]))
+    if not error <= _TOLERANCE:
         raise LayerError(f"{out}: was not written, since on ONNX Runtime it is off by {error:.0e} of the largest value")
     if not is_there:
         with files.writing(out) as (partial,):

@@ -30,8 +30,14 @@ _SCORE_NOISE = 0.03  # a later model has had more training, so it is kept unless
 
 @dataclass(frozen=True)
 class Budget:
+    """With both, the seconds may cut the steps short, but not to less than half."""
+
     steps: int | None
-    seconds: float = math.inf  # counts only without steps
+    seconds: float = math.inf
+
+    def spent(self, steps: int, seconds: float) -> float:
+        by_time = seconds / self.seconds
+        return min(min(max(steps / self.steps, by_time), 2 * steps / self.steps) if self.steps else by_time, 1)
 
 
 @dataclass(frozen=True)
@@ -132,7 +138,7 @@ def optimise(
         optimiser.param_groups[0]["lr"] = learning_rate(step, done, settings.rate)
         optimiser.step()
         recent = loss.item() if step == 1 else 0.95 * recent + 0.05 * loss.item()
-        done = min(step / budget.steps if budget.steps else (time.perf_counter() - began) / budget.seconds, 1)
+        done = budget.spent(step, time.perf_counter() - began)
         yield step, done, recent
         if done == 1:
             return

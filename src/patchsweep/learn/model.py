@@ -53,8 +53,9 @@ class Model:
     value_range: ValueRange | None = None  # of the training images, if they are known
     autoencoder: Graph | None = field(default=None, repr=False)  # from a record to its reconstruction
     training: dict[str, Any] = field(default_factory=dict)
-    device: Any = None  # this and the precision are as in `Sweeper`, and are not saved
+    device: Any = None  # these three are as in `Sweeper`, and are not saved
     precision: str = "float32"
+    method: str = "auto"
 
     def to(self, device: Any = None, precision: str | None = None) -> Self:
         """The same model, to run on another device or in another precision. What is left out stays."""
@@ -64,7 +65,7 @@ class Model:
         return replace(self, device=self.device if device is None else devices.pick(device), precision=precision)
 
     def sweeper(self, graphs: Any, patch: Shape, **options: Any) -> Sweeper:
-        return Sweeper(graphs, patch, device=self.device, precision=self.precision, **options)
+        return Sweeper(graphs, patch, device=self.device, precision=self.precision, method=self.method, **options)
 
     @functools.cached_property
     def patch(self) -> Shape:

@@ -112,9 +112,8 @@ def train(
         {"patch": patch, "colour": colour, "recipe": recipe, "mean": mean, "std": std},
     )
     backbone, earlier = _backbone(backbone, net, patch, scales), _earlier_model(net, freeze, layer, given)
-    budget = Budget(
-        frozen.DEFAULT_STEPS if freeze and steps is None and seconds is None else steps, seconds or DEFAULT_SECONDS
-    )
+    steps = frozen.DEFAULT_STEPS if freeze and steps is None and seconds is None else steps
+    budget = Budget(steps) if steps else Budget(None, seconds or DEFAULT_SECONDS)
     if out is not None:
         files.refuse_to_replace(Path(out), overwrite=True)
     memory, augment = parse_memory(memory), augmentation(augment)

@@ -147,7 +147,8 @@ class Preprocess:
             noise = 1e-4 * max(std for _, std in channels) if plain and plain.colour == "yuv" else None
             means.append([mean for mean, _ in channels])
             stds.append([std if std > (noise or 1e-7 * abs(mean)) else 1 for mean, std in channels])
-        return cls(**options | {"mean": means, "std": stds})
+        options |= {"mean": means, "std": stds}
+        return cls(**options)
 
     def check_scales(self, count: int) -> None:
         for name, rows in (("mean", self.mean), ("std", self.std)):
@@ -205,9 +206,9 @@ class Preprocess:
 
 def _bands(shape: Shape, values: int = _CACHED, unit: int = 1) -> list[Any]:
     """Indices that cut (C, ...) pixels along their first axis, into whole units and about so many values."""
-    if len(shape) < 2:
+    if len(shape) < 2 or math.prod(shape) <= values:
         return [...]
-    rows = round_up(values * shape[1] // max(math.prod(shape), 1) + 1, unit)
+    rows = round_up(values * shape[1] // math.prod(shape) + 1, unit)
     return [np.s_[:, top : top + rows] for top in range(0, shape[1], rows)]
 
 

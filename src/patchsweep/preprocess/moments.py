@@ -13,7 +13,7 @@ def measured(pixels: np.ndarray) -> list[Moments]:
     values = pixels.reshape(len(pixels), -1).astype(np.float64)
     count = values.shape[1]
     if pixels.dtype.kind != "f" and 0 < count << 16 * pixels.itemsize <= 1 << 53:  # these sums are exact
-        sums = zip(np.einsum("ij->i", values).tolist(), np.einsum("ij,ij->i", values, values).tolist(), strict=True)
+        sums = zip(np.add.reduce(values, 1).tolist(), np.add.reduce(np.square(values, values), 1).tolist(), strict=True)
         return [(count, total / count, (int(squares) * count - int(total) ** 2) / count) for total, squares in sums]
     with np.errstate(invalid="ignore"):
         counts, totals, finite = np.full(len(values), count), values.sum(1), None

@@ -75,7 +75,7 @@ def _numbered_classes(splits: dict[str, tuple[Path, Path]]) -> list[str]:
     return [*map(str, range(largest + 1))]
 
 
-def _annotation(image: Path, text: Path | None, names: list[str]) -> Annotation:
+def _annotation(names: list[str], image: Path, text: Path | None) -> Annotation:
     size, boxes = checked_size(image, (0, 0), image), []
     for number, label, corners in _rows(text) if text else ():
         if label >= len(names):
@@ -101,7 +101,7 @@ def read(
         texts = files.by_stem(_label_files(labels))
         pictures = files.by_stem(files.files_in(images or folder, files.PICTURE_SUFFIXES))
         pairs = [(image, texts.pop(key, None)) for key, image in pictures.items()]
-        found += forks.each(lambda pair: _annotation(*pair, names), pairs)
+        found += forks.each(lambda pair: _annotation(names, *pair), pairs)
         if lone := [text for key, text in texts.items() if key.partition(".")[0] not in _NOT_LABELS]:
             raise FileError(f"{lone[0]}: its PNG, JPEG or TIFF image is missing from {images or folder}")
     return found, names

@@ -69,7 +69,7 @@ def _state(path: Path) -> tuple[int, int] | None:
     return None if stat.S_ISDIR((status := path.stat()).st_mode) else (status.st_size, status.st_mtime_ns)
 
 
-def _reopened(path: Path, choice: Choice, which: dict[str, int], part: str, state: Any) -> Lazy:
+def _reopened(path: Path, choice: Choice, which: dict[str, Any], part: str, state: Any) -> Lazy:
     if path.exists() and _state(path) != state:
         raise FileError(f"{path}: has changed since it was opened")
     return getattr(open_images(path, replace(choice, **which))[0], part)

@@ -88,15 +88,16 @@ class Head(nn.Module):
         """The unlabelled rows, if there are any, with what all views of their pixel say together."""
         if not len(numbers := np.flatnonzero(rows.pixels >= 0)):
             return []
-        pixels, logits = torch.from_numpy(rows.pixels[numbers]), self._answers(rows, numbers)
+        pixels = torch.from_numpy(np.unique(rows.pixels[numbers], return_inverse=True)[1])
+        logits = self._answers(rows, numbers)
         sums = logits.new_zeros(int(pixels.max()) + 1, logits.shape[1]).index_add_(0, pixels, logits)
         return [Examples(numbers, pixels, (_SHARPENING * sums / pixels.bincount().clamp(min=1)[:, None]).softmax(1))]
 
     def fit(
-        self, rows: Rows, sources: list[Examples], counts: np.ndarray, steps: int, rng: np.random.Generator
+        self, rows: Rows, sources: list[Examples], counts: np.ndarray, budget: Budget, rng: np.random.Generator
     ) -> Iterator[tuple[int, float, float]]:
         """Step by step. Each source fills an equal part of a batch, with rare classes more often than they occur."""
-        shares, width = class_shares(counts, _BALANCE), self.hidden.in_features
+        shares, width, steps = class_shares(counts, _BALANCE), self.hidden.in_features, budget.steps or 1
         drawn = [each.draw(shares, (steps, _BATCH // len(sources)), rng) for each in sources]
         keep = torch.full((width,), 1 - self._recipe.trunk_dropout)
         keep[: self.widths[0]] = 1 - self._recipe.detail_dropout
@@ -109,7 +110,7 @@ class Head(nn.Module):
             values = rows.values[:, :width].index_select(0, numbers.to(masks.device))
             return values.mul_(masks[start : start + _BATCH]), chances
 
-        return optimise(self, map(batch, range(steps)), None, Budget(steps), _OPTIMISER)
+        return optimise(self, map(batch, range(steps)), None, budget, _OPTIMISER)
 
 
 def labelled(rows: Rows, classes: int, with_held: bool) -> Examples:

@@ -28,7 +28,7 @@ SURROUNDINGS = (9, 193, 193)  # of a label, that are read of images that don't f
 _OPTIMISER = Optimiser(rate=6e-3, momentum_of_squares=0.99)
 # The shares of the budget that are spent when each stage ends.
 _FIRST_ROUND, _ONLY_ROUND, _TRIAL, _SECOND_ROUND, _SCENE_VIEWS, _TEXTURE_VIEWS = 0.15, 0.3, 0.21, 0.9, 0.82, 0.97
-_STEPS_A_SECOND, _PIXELS_A_SECOND = 50, {True: 2.7e6, False: 4e6}  # on two cores, with a deep trunk and without
+_STEPS_A_SECOND, _PIXELS_A_SECOND = 50, {True: 2.7e6, False: 4e6}  # on two fast cores, with a deep trunk or not
 _FEW_PIXELS = 3e6  # that are viewed however small the budget
 _HEAD_STEPS, _TRIAL_ROWS, _CHECKS, _CHECKED_WINDOWS = (150, 500), 1000, 3, 64
 _ENOUGH_EVIDENCE, _CLEARLY_BETTER = 300, 0.02
@@ -82,7 +82,7 @@ class _Run:
 
     def train_detail(self, networks: Networks, classifier: DetailClassifier, until: float) -> None:
         held, start, seconds = self._held, self.status, self._seconds_until(until)
-        budget = Budget(self._budget.steps and math.ceil(seconds * _STEPS_A_SECOND), seconds)
+        budget = Budget(math.ceil(seconds * _STEPS_A_SECOND)) if self._budget.steps else Budget(None, seconds)
         windows = TurnedWindows(held.training_data(), self._preprocess, networks.depth, self._augment, self._rng)
         unseen = held.parts and TurnedWindows(
             held.held_data(), self._preprocess, networks.depth, "none", np.random.default_rng(0)
@@ -104,17 +104,20 @@ class _Run:
         least = min(2 * views.pixels, _FEW_PIXELS)
         pixels = max(seconds * _PIXELS_A_SECOND[is_deep(networks.trunk)] * (not self._interrupted.is_set()), least)
 
-        def stop(done: float) -> bool:
-            spent = done if self._budget.steps else max(done, (time.perf_counter() - began) / seconds)
-            self._tell(done=start + min(spent, 1) * (until - start), loss=math.nan)
-            return (spent >= 1 or self._interrupted.is_set()) and done * min(pixels, MOST_VIEWS * views.pixels) >= least
+        def spent(seen: int) -> float:
+            share = seen / pixels if self._budget.steps else (time.perf_counter() - began) / seconds
+            share = max(share, seen / (MOST_VIEWS * views.pixels), self._interrupted.is_set())
+            self._tell(done=start + min(share, 1) * (until - start), loss=math.nan)
+            return min(share, seen / least)
 
-        rows = views.rows(networks.trunk, networks.detail.eval(), pixels, most, stop)
+        rows = views.rows(networks.trunk, networks.detail.eval(), pixels, most, spent)
         return rows, *standardise(rows.values, networks.trunk)
 
     def head(self, trunk: Graph, rows: Rows, sources: list[Examples], steps: int, until: float) -> Head:
         head, start = Head(trunk, len(self._classes)).to(rows.values.device), self.status.done
-        for _, done, loss in head.fit(rows, sources, self._held.data.class_counts(), steps, self._rng):
+        is_timed = until > start and not self._budget.steps
+        budget = Budget(steps, self._seconds_until(until) if is_timed else math.inf)
+        for _, done, loss in head.fit(rows, sources, self._held.data.class_counts(), budget, self._rng):
             self._tell(done=start + done * (until - start), loss=loss if until > start else math.nan)
         return head
 
@@ -123,14 +126,15 @@ class _Run:
         rows = self.rows(views, networks, _TRIAL, _TRIAL_ROWS)[0]
         trunks, own = (networks.trunk, shallow(networks.trunk)), [labelled(rows, len(self._classes), with_held=False)]
         deep, flat = (
-            self.head(each, rows, own, self.head_steps // 2, _TRIAL).score(rows, self._classes) for each in trunks
+            self.head(each, rows, own, self.head_steps // 2, self.status.done).score(rows, self._classes)
+            for each in trunks
         )
         return not deep or not flat or deep.mean_iou > flat.mean_iou + _CLEARLY_BETTER
 
     def final_head(self, trunk: Graph, rows: Rows) -> Head:
         """A first head gives the score, and teaches the second, which learns from the held-out labels too."""
         seen, everything = (labelled(rows, len(self._classes), with_held) for with_held in (False, True))
-        first = self.head(trunk, rows, [seen], self.head_steps, (self.status.done + 1) / 2)
+        first = self.head(trunk, rows, [seen], self.head_steps, (2 * self.status.done + 1) / 3)
         self._tell(score=first.score(rows, self._classes))
         return self.head(trunk, rows, [everything, *first.guessed(rows)], self.head_steps * 2, 1)
 

@@ -19,6 +19,7 @@ from patchsweep.learn.hybrid.trunk import UNIT, is_deep
 from patchsweep.preprocess import Preprocess
 
 MOST_VIEWS = 24  # of one part
+_PACING_VIEWS = 8  # after which their pace is known
 _CELL, _MARGIN, _BYTES_A_PIXEL = 512, 128, 4000  # the last for each pixel of a cell, in its largest view
 _SCENE_ZOOM, _TEXTURE_ZOOM, _JITTER = 0.4, 0.15, 0.2
 _MOST_ROWS, _MOST_SCORED, _HELD_FIRST, _UNLABELLED_SHARE = 180_000, 12_000, 4, 0.35
@@ -108,29 +109,41 @@ class Views:
         facts = np.pad(classes[chosen], after, constant_values=-1), np.pad(is_held[chosen], after)
         return np.vstack([points, free]), *facts, np.pad(np.arange(len(chosen)) >= len(drawn), after)
 
-    def rows(self, trunk: Graph, detail: nn.Module, pixels: float, most: float, stop: Callable[[float], bool]) -> Rows:
-        """From views of about so many pixels in all, and `most` for each. `stop` gets the share that is done."""
+    def rows(self, trunk: Graph, detail: nn.Module, pixels: float, most: float, spent: Callable[[int], float]) -> Rows:
+        """From views of about so many pixels in all, and `most` for each.
+
+        `spent` gets the pixels so far, and gives the share of the budget that they took. A slower machine gets through
+        fewer views, and so takes more rows from each.
+        """
         widths, parts, is_scene = widths_of(trunk), self._parts, is_deep(trunk)
-        turns = min(pixels / self.pixels, 1 if self._augment == "none" else MOST_VIEWS)
-        views, room = max(int(len(parts) * turns), self._fewest), min(_MOST_ROWS, self._memory // 5 // sum(widths))
-        scored, quota = min(_MOST_SCORED, room // 8), max(int(min(room * 7 / 8 / views, most)), len(self._counts))
-        spare = int(quota * _UNLABELLED_SHARE) * (is_scene and turns >= 2)
+        most_views = len(parts) * (1 if self._augment == "none" else MOST_VIEWS)
+        views, room = len(parts) * pixels / self.pixels, min(_MOST_ROWS, self._memory // 5 // sum(widths))
+        scored, has_spare = min(_MOST_SCORED, room // 8), is_scene and min(views, most_views) >= 2 * len(parts)
+        room = max(int(min(room * 7 / 8, most * most_views)), self._fewest * len(self._counts))
         device = input_like(detail).device
-        values = torch.empty(views * quota + scored + len(parts), sum(widths), dtype=torch.bfloat16, device=device)
-        facts, filled, seeds = [], 0, self._rng.integers(1 << 62, size=len(parts))
+        values = torch.empty(room + scored + len(parts), sum(widths), dtype=torch.bfloat16, device=device)
+        facts, filled, seen, seeds = [], 0, 0, self._rng.integers(1 << 62, size=len(parts))
         trunk = trunk.map_tensors(lambda each: each.to(device))
         trunk = trunk.map_tensors(lambda each: each.to(memory_format=torch.channels_last) if each.ndim == 4 else each)
-        for number in range(views):
+        for number in range(most_views):
+            left = max(min(max(views, self._fewest), most_views) - number, 1)
+            quota = max(int(min(room / left, most)), len(self._counts))
+            spare = int(quota * _UNLABELLED_SHARE) * has_spare
             turn, which = divmod(number, len(parts))
             image, holes = self._pixels(part := parts[which])
             free = np.random.default_rng(seeds[which]).integers(holes.shape, size=(min(spare, holes.size // 64), 2))
             free, own_scored = free[~holes[*free.T]], 0 if turn else ceil_div(part.held * scored, max(self.held, 1))
             points, targets, *flags = self._points(part, quota - spare, own_scored, free)
             own = values[filled : (filled := filled + len(points))].split(widths, 1)
-            seen = self._view(turn, is_scene).of(image, points, device)
-            for to, features in zip(own, features_at(*seen, trunk, detail), strict=True):
+            view = self._view(turn, is_scene).of(image, points, device)
+            for to, features in zip(own, features_at(*view, trunk, detail), strict=True):
                 to.copy_(features)
-            facts.append((targets, np.where(targets < 0, which * spare + (targets < 0).cumsum() - 1, -1), *flags))
-            if stop((number + 1) / views) and number + 1 >= self._fewest:
+            facts.append(
+                (targets, np.where(targets < 0, ((targets < 0).cumsum() - 1) * len(parts) + which, -1), *flags)
+            )
+            room, seen = room - len(points) + flags[1].sum(), seen + holes.size
+            if ((share := spent(seen)) >= 1 or room < len(self._counts)) and number + 1 >= self._fewest:
                 break
+            if number + 1 >= _PACING_VIEWS:
+                views = (number + 1) / share
         return Rows(values[:filled], *map(np.concatenate, zip(*facts, strict=True)))
