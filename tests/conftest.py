@@ -79,3 +79,10 @@ def _no_download():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("patchsweep.learn.train.DEFAULT_BACKBONE", "none")
         yield
+
+
+@pytest.fixture
+def one_thread(monkeypatch, set_threads):
+    """For many small operators, in this process or its children. Waking a second thread takes longer than they do."""
+    set_threads(1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from patchsweep.learn.hybrid import assembly, detail, training
 from patchsweep.learn.hybrid.columns import View, features_at, widths_of
 from patchsweep.learn.hybrid.head import Head
 from patchsweep.learn.hybrid.trunk import Colours, load_trunk, shallow, taps_of
+from patchsweep.learn.hybrid.views import Views
 from patchsweep.learn.progress import Observer
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
@@ -232,3 +234,43 @@ def test_the_export_equals_the_model(tiny, model, size):
     ps.export(model, "m.onnx")
     probabilities, _ = onnxruntime.InferenceSession("m.onnx").run(None, {"image": np.float32(image)[None]})
     assert_exact(probabilities[0], model.probabilities(image))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_a_folder_of_tiny_images_gets_each_ones_own_answers_and_resumes_to_the_same_bytes(model, set_threads):
+    set_threads(2)
+    Path("many").mkdir()
+    crops = [IMAGE[..., n : n + 20, n : n + 30 + (n == 20)] for n in range(40)]
+    for number, crop in enumerate(crops):
+        tifffile.imwrite(f"many/{number}.tif", crop)
+    Path("many/9.tif").write_bytes(b"no image")
+
+    def files_of():
+        with pytest.raises(ps.Error, match=r"9\.tif") as failure:
+            ps.predict(model, "many", "out", probabilities=True)
+        return failure.value.report, {path: path.read_bytes() for path in Path("out").rglob("*.*")}
+
+    report, first = files_of()
+    assert (len(report.written), report.pixels) == (39, 39 * 600 + 20)
+    for number in {*range(40)} - {9}:
+        assert_exact(ps.open_image(f"out/probabilities/{number}.tif")[...], model.probabilities(crops[number]))
+    for path in Path("out").rglob("3[34].*"):
+        path.unlink()
+    report, second = files_of()
+    assert len(report.written) == 2 and second == first
+
+
+def test_a_slower_machine_takes_more_rows_from_each_view(tiny, monkeypatch):
+    counts, rows = [], Views.rows
+
+    def at_a_quarter_of_the_pace(self, trunk, detail, pixels, most, spent):
+        for pace in (1, 4):
+            found = rows(self, trunk, detail, 24 * self.pixels, most, lambda seen: pace * seen / 24 / self.pixels)  # noqa: B023
+            counts.append(len(found.targets))
+        return found
+
+    monkeypatch.setattr(Views, "rows", at_a_quarter_of_the_pace)
+    monkeypatch.setattr("patchsweep.learn.hybrid.views._MOST_ROWS", 1200)
+    monkeypatch.setattr("patchsweep.learn.hybrid.views._PACING_VIEWS", 2)
+    ps.train(IMAGE, masks=TRUTH, backbone=tiny, steps=2, holdout=0)
+    assert min(counts) > 950 and max(counts) <= 1200

@@ -103,7 +103,7 @@ def test_a_missing_device_is_named(device, cause):
         ps.Sweeper(*two_pools(), device=device)
 
 
-def test_the_whole_path_runs_on_a_pretend_card(tmp_path):
+def test_the_whole_path_runs_on_a_pretend_card(tmp_path, one_thread):
     code = f"""if 1:
         import gpu, pretend_card
         from patchsweep.learn.hybrid import training

@@ -155,10 +155,11 @@ def test_one_bad_image_does_not_stop_a_folder(task, run):
     assert sorted(path.name for path in Path("out").rglob("*.*")) == ["0.png", "0.png", "2.png", "2.png"]
 
 
-def test_ctrl_c_saves_a_model(tmp_path):
+def test_ctrl_c_saves_a_model(tmp_path, one_thread):
     write_task(tmp_path)
     code = "from patchsweep.cli import display, main; display._LOG_SECONDS = 1; main.main()"
     command = [sys.executable, "-c", code, "train", "images", "--masks", "masks", "-o", "m", "--seconds", "300"]
+    command += ["--backbone", "none"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         assert "s left" in process.stderr.readline()
         process.send_signal(signal.SIGINT)

@@ -18,6 +18,7 @@ import patchsweep as ps
 from patchsweep.formats.labelled import LabelledImages
 from patchsweep.graph import storage
 from patchsweep.learn.batches import WindowBatches
+from patchsweep.learn.fit import Budget
 from patchsweep.learn.holdout import hold_out
 from patchsweep.learn.networks import BuiltIn, PixelNetwork
 from patchsweep.learn.progress import Observer
@@ -283,3 +284,11 @@ def test_a_graph_that_loads_sweeps_as_it_evaluates(model, place, value):
         return
     image = noise(graph.channels, 9, 17)
     assert_exact(*(ps.Sweeper(graph, graph.patch, method=method)(image) for method in ("auto", "torch")))
+
+
+@pytest.mark.parametrize(
+    ("budget", "steps", "seconds", "share"),
+    [((100,), 25, 999, 0.25), ((None, 8), 999, 2, 0.25), ((100, 8), 40, 4, 0.5), ((100, 8), 40, 99, 0.8)],
+)
+def test_seconds_cut_steps_short_by_half_at_the_most(budget, steps, seconds, share):
+    assert Budget(*budget).spent(steps, seconds) == share

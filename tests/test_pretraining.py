@@ -21,10 +21,7 @@ from patchsweep.learn.progress import Observer
 from patchsweep.learn.reconstruction import phases_of
 from patchsweep.learn.unlabelled import split_records
 
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_a_folder", "one_thread")
 
 
 def smooth(count, shape=(3, 16, 16), seed=0):

@@ -348,7 +348,7 @@ def test_inspect_draws_each_feed(run):
     assert feed.state_dict()["epoch"] == feed.state_dict()["batch"] == 0
 
 
-def test_the_fast_rcnn_example_runs(public_data):
+def test_the_fast_rcnn_example_runs(public_data, one_thread):
     pytest.importorskip("torchvision")
     pytest.importorskip("pycocotools")
     example = Path(__file__).parent.parent / "examples/fast_rcnn.py"

@@ -20,7 +20,7 @@ from patchsweep.learn.networks import PixelNetwork
 from patchsweep.learn.previews import three_cuts
 from patchsweep.learn.spacing import find_spacing
 
-pytestmark = pytest.mark.usefixtures("in_a_folder")
+pytestmark = pytest.mark.usefixtures("in_a_folder", "one_thread")
 QUICK = f"--net {__file__}:small --steps 60"
 
 

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_MOST_PROCESSES, _FEWEST_TASKS, _TASKS_AHEAD = 8, 8, 4
+_MOST_PROCESSES, _FEWEST_TASKS, _TASKS_AHEAD = 8, 4, 4
 _inherited: list[tuple[Callable[[Any], Any], Sequence[Any]]] = []  # in a forked process
 
 

@@ -31,7 +31,7 @@ class Writer:
             return value
         array = np.asarray(value)
         array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, "C", copy=False)
-        key = array.shape, array.dtype, hashlib.sha256(array).digest()  # scales share their weights
+        key = array.shape, array.dtype, hashlib.sha256(array.data).digest()  # scales share their weights
         return self.constants.setdefault(key, (f"constant{len(self.constants)}", array))[0]
 
     def add_constants(self, graph: Any) -> None:

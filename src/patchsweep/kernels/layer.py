@@ -167,9 +167,11 @@ class PreparedLayer:
         for name, value in fields.items():
             jobs[name] = value
         phases = [(tiled.WHOLE, 0, tiles)]
-        if method.shared:
-            steps = (tiled.FORWARD, tiled.MULTIPLY, tiled.INVERSE) if self.algorithm.products else (tiled.PANELS,)
+        if method.shared and self.algorithm.products:
+            steps = (tiled.FORWARD, tiled.MULTIPLY, tiled.INVERSE)
             phases = [(phase, first, min(first + block, tiles)) for first in range(0, tiles, block) for phase in steps]
+        elif method.shared:
+            phases = [(tiled.PANELS, tile, tile + 1) for tile in range(tiles)]
         team = Team(threads if method.shared else min(threads, tiles))
         tables = jobs.ctypes.data, parts.ctypes.data, len(parts), self._finishes.ctypes.data, len(self._finishes)
         calls = np.array([(*tables, team.address, *phase) for phase in phases], tiled.CALL)

@@ -154,7 +154,8 @@ def _start(job: Any, parts: Any, finishes: Any, tile: int, own: int, spectrum: i
 @helper
 def _share_panels(job: Any, parts: Any, finishes: Any, tile: int, thread: int, team: int) -> None:
     """Convolve one tile together, so that each panel of weights is read once. The last thread to end finishes it."""
-    own, outputs, tasks = job.memory + thread * job.own_bytes, job.memory + job.outputs, (job.out_vectors + 1) // WIDEST
+    own, outputs = job.memory + thread * job.own_bytes, job.memory + job.outputs
+    tasks = max((job.out_vectors + 1) // WIDEST, 1)
     gather(job, parts, tile, own, own + job.gathered)
     while True:
         task = next_task(team, thread, tasks)

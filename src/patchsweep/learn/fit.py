@@ -124,7 +124,7 @@ def optimise(
     device, betas, weights = parameters[0].device, (0.9, settings.momentum_of_squares), None
     seen, wanted = 0, None if shares is None else torch.from_numpy(shares).float().to(device)
     optimiser = torch.optim.AdamW(parameters, betas=betas, weight_decay=settings.decay, fused=True)
-    began, done, recent = time.perf_counter(), 0.0, math.nan
+    began, done, recent = 0.0, 0.0, math.nan
     for step, batch in enumerate(batches, 1):
         logits, targets = network(devices.upload(batch, device))
         if wanted is not None:
@@ -138,6 +138,7 @@ def optimise(
         optimiser.param_groups[0]["lr"] = learning_rate(step, done, settings.rate)
         optimiser.step()
         recent = loss.item() if step == 1 else 0.95 * recent + 0.05 * loss.item()
+        began = began or time.perf_counter()  # the first step may compile kernels
         done = budget.spent(step, time.perf_counter() - began)
         yield step, done, recent
         if done == 1:

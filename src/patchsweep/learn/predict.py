@@ -1,8 +1,9 @@
 """Label image files and write the results."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Unpack
@@ -31,7 +32,7 @@ from patchsweep.memory import parse_memory
 from patchsweep.sweep.arrays import site_for
 from patchsweep.sweep.blocks import Progress, Site
 
-_SMALL_BYTES = 1 << 24
+_SMALL_BYTES, _TINY_SIDE = 1 << 24, 64
 
 
 def _masks(images: Path, where: Path | None, sources: list[Path]) -> dict[Path, Path | None]:
@@ -41,9 +42,23 @@ def _masks(images: Path, where: Path | None, sources: list[Path]) -> dict[Path, 
     return {image: mask for image, mask in files.pair(images, where, "image") if mask}
 
 
+@dataclass
+class _Opened:
+    note: str
+    images: list[Image]
+    values: list[Array]
+    results: list[Mapping[str, Array]] = field(default_factory=list)
+
+    @property
+    def is_tiny(self) -> bool:
+        return len(self.images) == 1 and self.images[0].rank == 2 and max(self.images[0].shape[1:]) <= _TINY_SIDE
+
+
 @dataclass(frozen=True)
 class _Job:
     model: Model
+    planned: Mapping[Path, Outputs]
+    masks: Mapping[Path, Path | None]
     labeller_for: Callable[[int], Labeller]
     site: Site
     choice: Choice
@@ -53,6 +68,7 @@ class _Job:
     any_pixel_size: bool
     overwrite: bool
     writable: set[Path] = field(default_factory=set)  # folders that have been tried
+    foreseen: dict[Path, _Opened | None] = field(default_factory=dict)
 
     def _note(self, source: Path, where: Path | None) -> str:
         """Everything that the outputs depend on."""
@@ -94,8 +110,13 @@ class _Job:
         outcome.run(self.site, labeller.work(pixels, mask, cut, self.extras, write), labeller, cut, stage, progress)
         return {name: each.array() for name, each in pieces.items()}
 
-    def run(self, source: Path, outputs: Outputs, where: Path | None, progress: Progress) -> Outcome | None:
-        note, classes, outcome = self._note(source, where), self.model.known_classes(), Outcome()
+    def _open(self, source: Path) -> _Opened | None:
+        """None if its outputs are there."""
+        note, classes, outputs = (
+            self._note(source, self.masks[source]),
+            self.model.known_classes(),
+            self.planned[source],
+        )
         if not self._missing(outputs, note) and not is_unfinished(outputs.main):
             return None
         images = self.model.images_of(source, self.choice)
@@ -112,13 +133,35 @@ class _Job:
             and not self.site.workers
         ):
             images = [images[0].loaded()]  # and so decoded only once
-        values = [self.model.pixels_of(image, self.any_pixel_size) for image in images]
+        return _Opened(note, images, [self.model.pixels_of(image, self.any_pixel_size) for image in images])
+
+    def foresee(self, sources: Sequence[Path]) -> None:
+        """Label tiny images as the slices of one stack, since a trunk's weights take longer to read than to use."""
+        if not self.model.graphs[0].unit:
+            return
+        for source in sources:
+            with contextlib.suppress(FileError, small_images.TooLarge):  # they come up again at its turn
+                self.foreseen[source] = self._open(source)
+        tiny = [each for path, each in self.foreseen.items() if each and each.is_tiny and not self.masks[path]]
+        if len({each.values[0].dtype for each in tiny}) != 1 or len({each.values[0].shape for each in tiny}) != 1:
+            return
+        # Always as many, so that an image's values do not depend on how many others are left to do.
+        stack = np.stack([tiny[n % len(tiny)].values[0] for n in range(small_images.AT_A_TIME)], 1)
+        results = self.labeller_for(3).whole(stack, self.extras, None)
+        for z, opened in enumerate(tiny):
+            opened.results.append({name: values[..., z, :, :] for name, values in results.items()})
+
+    def run(self, source: Path, progress: Progress) -> Outcome | None:
+        if not (opened := self.foreseen.pop(source) if source in self.foreseen else self._open(source)):
+            return None
+        outputs, where, note, images = self.planned[source], self.masks[source], opened.note, opened.images
+        outcome = Outcome(sum(each["labels"].size for each in opened.results))
         with Claim.on(outputs.main, note) as claim:
             if not (paths := self._missing(outputs, note)):
                 return None
-            results = [
+            results = opened.results or [
                 self._label(image, own, where, claim, len(images) == 1, outcome, share_of(progress, n, len(images)))
-                for n, (image, own) in enumerate(zip(images, values, strict=True))
+                for n, (image, own) in enumerate(zip(images, opened.values, strict=True))
             ]
             with files.writing(*paths, owner=outputs.main.name) as partials:
                 for path, partial in zip(paths, partials, strict=True):
@@ -207,10 +250,8 @@ def predict(
 
     processes = functools.partial(small_images.processes_for, labeller_for(len(model.patch)).sweeper, memory)
     with site_for(client) as site:
-        job = _Job(model, labeller_for, site, choice, stride, memory, extras, any_pixel_size, overwrite)
-        report = for_each(
-            targets, lambda source, own: job.run(source, planned[source], masks[source], own), progress, site, processes
-        )
+        job = _Job(model, planned, masks, labeller_for, site, choice, stride, memory, extras, any_pixel_size, overwrite)
+        report = for_each(targets, job.run, progress, site, processes, job.foresee)
     report.unlabelled = [source for source in planned if source not in masks]
     if areas:
         labelled = {source: path for each in masks for source, path in planned[each].labels.items()}

@@ -81,10 +81,12 @@ def for_each(
     progress: Callable[[float], None] | None,
     site: Site,
     processes: Callable[[], int],
+    foresee: Callable[[Sequence[Path]], None] = lambda _: None,
 ) -> Report:
     """Call `work(image, progress)`, which gives None if the output was there. A cluster gets a few at once.
 
     Here, so many `processes` may share the small ones, once the first has loaded the kernels and packed the weights.
+    Each calls `foresee` with the few that it will do next.
     """
     report, shares, total = Report(), dict.fromkeys(targets, 0.0), 0.0
 
@@ -106,7 +108,9 @@ def for_each(
     def here() -> Iterator[Outcome | FileError | None]:
         first, *others = targets
         done = {first: attempt(first)}
-        for source, outcome in small_images.results(functools.partial(attempt, is_shown=False), others, processes()):
+        for source, outcome in small_images.results(
+            functools.partial(attempt, is_shown=False), others, processes(), foresee
+        ):
             done[source] = outcome
             advance(source, 1, 1)
         return (done[source] if source in done else attempt(source) for source in targets)

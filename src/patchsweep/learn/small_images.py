@@ -1,5 +1,7 @@
 """Which images forked processes may sweep, and how many of those may share the memory budget."""
 
+import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,16 +12,16 @@ from patchsweep.kernels import threads
 from patchsweep.memory import DEFAULT_MEMORY
 from patchsweep.sweep.sweeper import Sweeper
 
-_MOST_VALUES, _AT_A_TIME, _OWN_BYTES = 1 << 20, 4, 10**8
+AT_A_TIME, _MOST_VALUES, _OWN_BYTES = 8, 1 << 20, 10**8
 
 
-class _TooLarge(Exception):
+class TooLarge(Exception):
     """For a process that shares the memory budget with others."""
 
 
 def leave_to_parent_if_large(images: Sequence[Image]) -> None:
     if forks.is_child() and sum(image.pixels.size for image in images) > _MOST_VALUES:
-        raise _TooLarge
+        raise TooLarge
 
 
 def processes_for(sweeper: Sweeper, memory: int | None) -> int:
@@ -29,15 +31,19 @@ def processes_for(sweeper: Sweeper, memory: int | None) -> int:
     return min(threads.planned(), DEFAULT_MEMORY // (2 * sweeper.held_bytes + _OWN_BYTES))
 
 
-def results(work: Callable[[Path], Any], sources: Sequence[Path], processes: int) -> Iterator[tuple[Path, Any]]:
+def results(
+    work: Callable[[Path], Any], sources: Sequence[Path], processes: int, foresee: Callable[[Sequence[Path]], None]
+) -> Iterator[tuple[Path, Any]]:
     """Of those that were done. Large images are left out, and so is the rest if a process is killed."""
 
-    def attempt(source: Path) -> list[Any]:
+    def attempt(group: Sequence[Path]) -> list[tuple[Path, Any]]:
         threads.keep_to_one()
-        try:
-            return [work(source)]
-        except _TooLarge:
-            return []
+        done = []
+        foresee(group)
+        for source in group:
+            with contextlib.suppress(TooLarge):
+                done.append((source, work(source)))
+        return done
 
-    for found, source in zip(forks.results(attempt, sources, _AT_A_TIME, processes), sources, strict=False):
-        yield from ((source, outcome) for outcome in found)
+    groups = [sources[first : first + AT_A_TIME] for first in range(0, len(sources), AT_A_TIME)]
+    return itertools.chain.from_iterable(forks.results(attempt, groups, 1, processes))

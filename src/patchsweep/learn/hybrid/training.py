@@ -116,9 +116,12 @@ class _Run:
     def head(self, trunk: Graph, rows: Rows, sources: list[Examples], steps: int, until: float) -> Head:
         head, start = Head(trunk, len(self._classes)).to(rows.values.device), self.status.done
         is_timed = until > start and not self._budget.steps
+        steps = min(steps, _HEAD_STEPS[0]) if self._interrupted.is_set() else steps
         budget = Budget(steps, self._seconds_until(until) if is_timed else math.inf)
-        for _, done, loss in head.fit(rows, sources, self._held.data.class_counts(), budget, self._rng):
+        for step, done, loss in head.fit(rows, sources, self._held.data.class_counts(), budget, self._rng):
             self._tell(done=start + done * (until - start), loss=loss if until > start else math.nan)
+            if self._interrupted.is_set() and step >= _HEAD_STEPS[0]:
+                break
         return head
 
     def needs_depth(self, views: Views, networks: Networks) -> bool:
