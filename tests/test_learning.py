@@ -210,6 +210,15 @@ def test_each_label_finds_its_own_pixel_at_every_scale_under_every_symmetry(monk
         np.testing.assert_array_equal(places, places[:, :1] // scales * scales + (np.array(scales) - 1) / 2)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32, np.int16])
+@pytest.mark.parametrize("shape", [(1, 256, 256), (1, 257, 256), (1, 2, 70_000), (3, 5, 7)])
+def test_statistics_of_the_brightest_integers_do_not_overflow(dtype, shape):
+    image = np.iinfo(dtype).max - np.random.default_rng(0).integers(2, size=shape).astype(dtype)
+    fitted = ps.Preprocess.fit([image])
+    deviation = image.std((1, 2)) if dtype != np.uint32 else np.ones(len(image))  # too faint beside its mean
+    np.testing.assert_allclose([*fitted.mean, *fitted.std], [image.mean((1, 2)), deviation])
+
+
 def test_normalisation_statistics_skip_nan():
     images = [noise(2, 1200, 1000) * 3 + 1e4, noise(2, 9, 9, seed=1) + 1e4]
     images[1][0, 3] = np.nan

@@ -17,7 +17,9 @@ _LONGEST = 1 << 40
 
 def per_axis(name: str, value: Any, rank: int) -> Shape:
     """Turn argument `name`, one size or a size for each axis, into a tuple."""
-    sizes = tuple(value) if type(value) is not int and np.ndim(value) else (value,) * rank
+    if type(value) is int and 0 < value <= _LONGEST:
+        return (value,) * rank
+    sizes = tuple(value) if np.ndim(value) else (value,) * rank
     if len(sizes) != rank:
         raise ArgumentError(f"{name}={value!r} has {len(sizes)} sizes, but the image has {rank} spatial axes")
     if max(sizes := tuple(whole_number(name, size) for size in sizes)) > _LONGEST:

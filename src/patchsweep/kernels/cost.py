@@ -12,7 +12,7 @@ from patchsweep.geometry import Shape, ceil_div, round_up, shrunk
 from patchsweep.kernels.algorithms import Algorithm
 from patchsweep.kernels.fused import FusedLayer, Method, even_block, scratch_size, tile_counts
 from patchsweep.kernels.product import ROWS, WIDEST
-from patchsweep.kernels.vector import MULTIPLIES_BFLOAT16, VECTOR_BYTES, vectors
+from patchsweep.kernels.vector import CACHE_LINE, MULTIPLIES_BFLOAT16, VECTOR_BYTES, vectors
 
 _TILES = {"winograd": (4, 5, 6, 7, 8), "fft": (8, 10, 12, 14, 16, 20, 24, 32)}
 _MOST_TILE_POINTS, _FEW_TILES, _FEW_PIXELS = 4096, 24, 64
@@ -118,7 +118,9 @@ def _transform_cycles(layer: FusedLayer, method: Method, weight_bytes: int, tile
     in_memory = min((weight_bytes + 2 * working) / L3, 1) ** 2  # the share of the traffic that misses every cache
     cycles = blocks * weight_bytes * (weight_bytes + working > L2) * (0.03 + 0.04 * in_memory)
     spilled = tiles * spectrum * (1.4 if method.shared else 1) * min(max(working / L2 - 0.5, 0), 1)
-    cycles += spilled * (0.05 + 0.35 * in_memory)
+    # A transform takes one vector of channels at a time. A large one loses each line before it needs the next vector.
+    visits = CACHE_LINE // VECTOR_BYTES if algorithm.products * CACHE_LINE > L2 // 8 else 1
+    cycles += visits * spilled * (0.05 + 0.35 * in_memory)
     cycles += (
         (round_up(tiles, ROWS // 2) - tiles)
         * algorithm.products

@@ -12,9 +12,7 @@ from patchsweep.kernels.algorithms import Algorithm
 from patchsweep.kernels.moves import Part
 from patchsweep.kernels.product import ROWS
 from patchsweep.kernels.transform import scratch_bytes
-from patchsweep.kernels.vector import VECTOR_BYTES, vectors
-
-LINE = 64  # bytes in a cache line
+from patchsweep.kernels.vector import CACHE_LINE, VECTOR_BYTES, vectors
 
 
 @dataclass
@@ -78,7 +76,7 @@ def even_block(tiles: int, method: Method, threads: int) -> int:
 
 def odd_lines(size: int) -> int:
     """A pitch of at least so many bytes that spreads its rows over the cache's sets."""
-    return (ceil_div(size, LINE) | 1) * LINE
+    return (ceil_div(size, CACHE_LINE) | 1) * CACHE_LINE
 
 
 def memory_layout(layer: FusedLayer, method: Method) -> tuple[dict[str, int], int, int]:
@@ -96,13 +94,13 @@ def memory_layout(layer: FusedLayer, method: Method) -> tuple[dict[str, int], in
         "outputs": output_bytes,
         "spare": output_bytes,
     }
-    *offsets, own = itertools.accumulate((round_up(size, LINE) for size in sizes.values()), initial=0)
+    *offsets, own = itertools.accumulate((round_up(size, CACHE_LINE) for size in sizes.values()), initial=0)
     layout = dict(zip(sizes, offsets, strict=True))
 
     def pitch(count: int) -> int:
         return odd_lines(round_up(method.block, ROWS) * count * VECTOR_BYTES)
 
-    start = round_up(method.block, LINE)
+    start = round_up(method.block, CACHE_LINE)
     if method.shared:
         results = start + algorithm.products * pitch(inputs)
         layout |= {

@@ -12,13 +12,13 @@ import numpy as np
 from patchsweep.geometry import Region, Shape, ceil_div, every, round_up
 from patchsweep.kernels import moves, tiled
 from patchsweep.kernels.algorithms import Algorithm
-from patchsweep.kernels.fused import LINE, Finish, FusedLayer, Method, even_block, memory_layout, tile_counts
+from patchsweep.kernels.fused import Finish, FusedLayer, Method, even_block, memory_layout, tile_counts
 from patchsweep.kernels.memory import STREAM_FROM
 from patchsweep.kernels.product import ROWS, depthwise, panels, product
 from patchsweep.kernels.softmax import softmax
 from patchsweep.kernels.threads import Team
 from patchsweep.kernels.transform import transform
-from patchsweep.kernels.vector import LANES, VECTOR_BYTES, vectors
+from patchsweep.kernels.vector import CACHE_LINE, LANES, VECTOR_BYTES, vectors
 from patchsweep.kernels.weights import Form, PackedWeights, pack_direct
 
 ORIGIN = np.zeros(1, np.int64)
@@ -192,7 +192,7 @@ class PreparedLayer:
         pieces = max(turns // len(starts), 1)
         terms = ceil_div(block, ROWS) * self._job["depth"][0] * len(list(panels(self._job["out_vectors"][0])))
         offsets = starts[:, None] + np.arange(pieces) * (width // pieces)
-        return np.resize(offsets, turns), min(ceil_div(width // pieces, terms), LINE)
+        return np.resize(offsets, turns), min(ceil_div(width // pieces, terms), CACHE_LINE)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -10,7 +11,7 @@ import numpy as np
 
 from patchsweep.errors import ArgumentError, whole_number
 from patchsweep.geometry import Shape, per_axis, round_up
-from patchsweep.preprocess.moments import Moments, measured, pooled
+from patchsweep.preprocess.moments import Moments, Row, measured, pooled
 
 Convert = Callable[[np.ndarray], np.ndarray]  # any function of each pixel alone
 _CHUNK, _CACHED, _KNOWN_ROWS = 1 << 20, 1 << 16, 64
@@ -21,7 +22,7 @@ COLOURS = {"rgb": ("RGB", np.eye(3)), "yuv": ("YUV", _YUV), "grey": ("Y", _YUV[:
 
 
 def listed_scales(scales: Any) -> list[Any]:
-    return [*scales] if isinstance(scales, Iterable) and not isinstance(scales, str) else [scales]
+    return [*scales] if hasattr(scales, "__iter__") and not isinstance(scales, str) else [scales]
 
 
 def scale_factors(scales: Any, rank: int) -> tuple[Shape, ...]:
@@ -62,18 +63,27 @@ def type_peak(dtype: Any) -> float:
     return float(np.iinfo(dtype).max) if np.dtype(dtype).kind in "ui" else 1.0
 
 
-def _rows(name: str, values: Any) -> tuple[tuple[float, ...], ...]:
+class _Rows(tuple[Row, ...]):
+    """Rows of floats of one length, which need no parsing again."""
+
+
+def _parsed(values: Any) -> _Rows:
     try:
         table = np.array(values, float, ndmin=2)
     except (TypeError, ValueError):
-        table = np.empty(0)
-    rows, bound = table.tolist(), 0 if name == "std" else -math.inf
-    if table.ndim != 2 or not table.size or not all(bound < value < math.inf for row in rows for value in row):
+        return _Rows()
+    return _Rows(map(tuple, table.tolist()) if table.ndim == 2 and table.size else ())
+
+
+def _rows(name: str, values: Any) -> _Rows:
+    rows = values if type(values) is _Rows else _parsed(values)
+    flat = sum(rows, ())
+    if not flat or not all(map(math.isfinite, flat)) or (name == "std" and min(flat) <= 0):
         kind = "positive" if name == "std" else "finite"
         raise ArgumentError(
             f"{name}={values!r} must be {kind}: one number, one for each channel, or such a row a scale"
         )
-    return tuple(map(tuple, rows))
+    return rows
 
 
 @dataclass(frozen=True)
@@ -126,28 +136,23 @@ class Preprocess:
         `images` may be a generator of lazy arrays. `options` are the other fields. A constant channel gets std 1.
         """
         plain = cls(**options) if options else None
-        moments: dict[int, list[list[Moments]]] = {}
+        moments: dict[int, list[list[Moments]]] = defaultdict(list)
         for image in images:
             convert: Convert = np.asarray
             if plain and (plain.colour or plain.peak or (plain.mean, plain.std) != (((0,),), ((1,),))):
                 convert = replace(plain, recipe=None, fill=False).with_peak(type_peak(image.dtype))
             factors = scale_factors(scales, len(image.shape) - 1)
-            whole_boxes = math.lcm(*(scale[0] for scale in factors))
-            for index in _bands(image.shape, _CHUNK, whole_boxes):
+            for index in _bands(image.shape, _CHUNK, math.lcm(*next(zip(*factors, strict=True)))):
                 band = np.asarray(image[index])
                 for number, scale in enumerate(factors):
                     small = box_average(band, scale)
-                    moments.setdefault(number, []).extend(measured(convert(small[i])) for i in _bands(small.shape))
+                    for part in _bands(small.shape):
+                        moments[number].append(measured(convert(small[part])))
         if not moments or len({*map(len, moments[0])}) > 1:
             raise ArgumentError("statistics need at least one image, and the same channels in all")
-        means, stds = [], []
-        for parts in moments.values():
-            channels = [*map(pooled, zip(*parts, strict=True))]
-            # The colour of a grey image is only rounding error, which must not be blown up.
-            noise = 1e-4 * max(std for _, std in channels) if plain and plain.colour == "yuv" else None
-            means.append([mean for mean, _ in channels])
-            stds.append([std if std > (noise or 1e-7 * abs(mean)) else 1 for mean, std in channels])
-        options |= {"mean": means, "std": stds}
+        means, stds = zip(*map(pooled, moments.values()), strict=True)
+        is_yuv = bool(plain and plain.colour == "yuv")
+        options["mean"], options["std"] = _Rows(means), _Rows(map(_usable, means, stds, [is_yuv] * len(stds)))
         return cls(**options)
 
     def check_scales(self, count: int) -> None:
@@ -202,6 +207,12 @@ class Preprocess:
                 if self.recipe:
                     result[band] = values[list(self.recipe)]
         return result
+
+
+def _usable(means: Row, stds: Row, is_yuv: bool) -> Row:
+    """A constant channel gets 1. So does the colour of a grey image, whose rounding error must not be blown up."""
+    noise = 1e-4 * max(stds) * is_yuv
+    return tuple(std if std > (noise or 1e-7 * abs(mean)) else 1.0 for mean, std in zip(means, stds, strict=True))
 
 
 def _bands(shape: Shape, values: int = _CACHED, unit: int = 1) -> list[Any]:

@@ -11,10 +11,9 @@ from patchsweep.geometry import Region, Shape, round_up, times
 from patchsweep.graph.reach import Reach
 from patchsweep.graph.table import Graph
 from patchsweep.kernels.copies import outer_sum
-from patchsweep.kernels.fused import LINE
 from patchsweep.kernels.layer import Source
 from patchsweep.kernels.moves import HOLE
-from patchsweep.kernels.vector import LANES
+from patchsweep.kernels.vector import CACHE_LINE, LANES
 from patchsweep.sweep.fuse import POOLS, Read, Step, fuse, spacing
 
 
@@ -59,7 +58,7 @@ class Layout:
         outputs = [(time, step.output, step.kind in ("kernel", "resize")) for time, step in enumerate(self.steps)]
         for time, node, padded in [(0, 0, False), *outputs]:
             pitch = round_up(self.graph.nodes[node].channels, LANES if padded else 1)
-            length, start = round_up(math.prod(sizes[node]) * pitch + LANES, LINE // 4), 0
+            length, start = round_up(math.prod(sizes[node]) * pitch + LANES, CACHE_LINE // 4), 0
             live = [other for other in live if self._last_read[other] >= time]
             for other in sorted((slots[other] for other in live), key=lambda slot: slot.start):
                 if start + length <= other.start:

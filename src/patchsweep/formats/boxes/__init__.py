@@ -1,5 +1,6 @@
 """Images with labelled boxes, from Pascal VOC, COCO or YOLO annotations."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from patchsweep.errors import FileError
 from patchsweep.formats import files
 from patchsweep.formats.boxes import coco, voc, yolo
-from patchsweep.formats.boxes.annotated import Annotated, Annotation, check_corners, child, clipped, has_area
+from patchsweep.formats.boxes.annotated import Annotated, Annotation, check_corners, child, clipped, has_area, is_broken
 
 
 class NotBoxes(FileError):
@@ -52,6 +53,29 @@ def _numbered(names: list[str], annotations: list[Annotation], path: object) -> 
     return numbers
 
 
+def _annotated(annotations: list[Annotation], numbers: dict[str, int]) -> tuple[tuple[Annotated, ...], int, int]:
+    """With how many boxes were clipped, and how many dropped. All images' boxes are checked at once."""
+    boxes = [box for each in annotations for box in each.boxes]
+    owners = np.arange(len(annotations)).repeat([len(each.boxes) for each in annotations])
+    labels = np.array([numbers.get(box.name.casefold(), 0) for box in boxes], np.int64)
+    stated = np.array([box.corners for box in boxes], float).reshape(-1, 4)
+    if (is_bad := (labels == 0) | is_broken(stated)).any():
+        source = annotations[owner := owners[first := is_bad.argmax()]].source
+        if not labels[first]:
+            raise FileError(f"{source}: has the unknown class {boxes[first].name!r}")
+        check_corners(stated[owners == owner], source)
+    kept = has_area(corners := clipped(stated, np.array([each.size for each in annotations])[owners]))
+    flags = np.array([(box.is_crowd, box.is_difficult) for box in boxes], bool).reshape(-1, 2)
+    columns, here = (corners[kept], labels[kept], *flags[kept].T), Path.cwd()
+    spans = itertools.pairwise(owners[kept].searchsorted(range(len(annotations) + 1)).tolist())
+    items = (
+        Annotated(here / each.image, each.id, each.size, *(column[start:stop] for column in columns))
+        for each, (start, stop) in zip(annotations, spans, strict=True)
+    )
+    changed = (abs(corners - stated) > 1).any(1)  # rounding, or VOC counted from 0, is not
+    return tuple(items), int(changed[kept].sum()), int((~kept).sum())
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class BoxDataset:
     """`dataset[i]` is an `Annotated` image. Label `n` is `classes[n - 1]`, which leaves 0 for the background.
@@ -86,23 +110,14 @@ class BoxDataset:
         if images is not None and not Path(images).is_dir():
             raise FileError(f"{images}: no such folder")
         annotations, found, ids = _read(Path(path), split, None if images is None else Path(images), given)
-        names, items, changed, dropped = given or found, [], 0, 0
+        names = given or found
         numbers = _numbered(names, annotations, path)
         if not annotations:
             raise FileError(f"{path}: has no images{f' in the split {split!r}' if split else ''}")
-        for source, image, key, size, boxes in annotations:
-            if unknown := [box.name for box in boxes if box.name.casefold() not in numbers]:
-                raise FileError(f"{source}: has the unknown class {unknown[0]!r}")
-            check_corners(stated := np.array([box.corners for box in boxes], float).reshape(-1, 4), source)
-            kept = has_area(corners := clipped(stated, size))
-            labels = np.array([numbers[box.name.casefold()] for box in boxes], np.int64)
-            flags = np.array([(box.is_crowd, box.is_difficult) for box in boxes], bool).reshape(-1, 2)
-            items.append(Annotated(image.absolute(), key, size, corners[kept], labels[kept], *flags[kept].T))
-            changed += int((abs(corners - stated) > 1).any(1)[kept].sum())  # rounding, or VOC counted from 0, is not
-            dropped += len(kept) - int(kept.sum())
+        items, changed, dropped = _annotated(annotations, numbers)
         folded = {name.casefold(): key for name, key in ids.items()}
         keys = tuple(folded.get(name, number) for name, number in numbers.items())
-        return cls(tuple(items), tuple(names), keys, changed, dropped)
+        return cls(items, tuple(names), keys, changed, dropped)
 
     def __len__(self) -> int:
         return len(self.items)

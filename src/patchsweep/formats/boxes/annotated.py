@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,16 +58,21 @@ def checked_size(image: Path, stated: Sequence[float], source: object) -> tuple[
     return size
 
 
-def clipped(corners: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    return corners.astype(float).reshape(-1, 4).clip(0, size[::-1] * 2).astype(np.float32)
+def clipped(corners: np.ndarray, size: Any) -> np.ndarray:
+    """To one height and width, or to a pair for each box."""
+    return corners.astype(float).reshape(-1, 4).clip(0, np.tile(np.flip(size, -1), 2)).astype(np.float32)
 
 
 def has_area(boxes: np.ndarray) -> np.ndarray:
     return (boxes[:, 2:] > boxes[:, :2]).all(1)  # type: ignore[return-value]
 
 
+def is_broken(corners: np.ndarray) -> np.ndarray:
+    return ~(np.isfinite(corners).all(1) & (corners[:, 2:] >= corners[:, :2]).all(1))
+
+
 def check_corners(corners: np.ndarray, source: object) -> None:
-    if (broken := ~(np.isfinite(corners).all(1) & (corners[:, 2:] >= corners[:, :2]).all(1))).any():
+    if (broken := is_broken(corners)).any():
         raise FileError(f"{source}: box {broken.argmax() + 1} is not finite, or ends before it starts")
 
 
