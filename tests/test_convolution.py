@@ -109,6 +109,14 @@ def test_densify_follows_changed_weights_keeps_the_layout_and_differentiates_twi
         assert_exact(own.detach().numpy(), exact.detach().numpy())
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_densify_without_gradients(mode):
+    dense, x = ps.densify(network(), 8), torch.tensor(noise(2, 3, 23, 29))
+    with mode():
+        own = dense(x.clone())
+    assert_exact(own.numpy(), dense.double()(x.double()).detach().numpy())
+
+
 def test_threads_that_convolve_at_once_get_their_own_results():
     dense, images, found = ps.densify(network(), 8), torch.tensor(noise(4, 1, 3, 67, 71)), {}
     expected = [dense(image) for image in images]

@@ -8,16 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from patchsweep.errors import ArgumentError, FileError
-from patchsweep.formats.labels import (
-    MOST_CLASSES,
-    Labels,
-    check_edges,
-    check_palettes,
-    pack_colours,
-    show_code,
-    total_counts,
-    unpack_colours,
-)
+from patchsweep.formats.label_checks import check_edges, check_palettes
+from patchsweep.formats.labels import MOST_CLASSES, Labels, pack_colours, show_code, total_counts, unpack_colours
 
 Value = int | str | tuple[int, int, int]
 Names = str | Sequence[str] | Mapping[Any, str] | None

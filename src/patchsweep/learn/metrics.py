@@ -8,7 +8,8 @@ import numpy as np
 from patchsweep.formats import lazy
 from patchsweep.formats.classes import Classes, Names, unlabelled_codes
 from patchsweep.formats.images import check_room
-from patchsweep.formats.labels import Labels, check_palettes, in_one_coding
+from patchsweep.formats.label_checks import check_palettes
+from patchsweep.formats.labels import Labels, in_one_coding
 from patchsweep.formats.pairs import open_pairs, pick_labels
 from patchsweep.formats.readers.stored import Choice, Reading
 from patchsweep.memory import DEFAULT_MEMORY, parse_memory
