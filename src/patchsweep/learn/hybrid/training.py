@@ -27,7 +27,7 @@ from patchsweep.preprocess import Preprocess
 SURROUNDINGS = (9, 193, 193)  # of a label, that are read of images that don't fit in memory
 _OPTIMISER = Optimiser(rate=6e-3, momentum_of_squares=0.99)
 # The shares of the budget that are spent when each stage ends.
-_FIRST_ROUND, _ONLY_ROUND, _TRIAL, _SECOND_ROUND, _SCENE_VIEWS, _TEXTURE_VIEWS = 0.15, 0.3, 0.21, 0.9, 0.82, 0.97
+_FIRST_ROUND, _ONLY_ROUND, _TRIAL, _SECOND_ROUND, _SCENE_VIEWS, _TEXTURE_VIEWS = 0.15, 0.3, 0.21, 0.9, 0.88, 0.97
 _STEPS_A_SECOND, _PIXELS_A_SECOND = 50, {True: 2.7e6, False: 4e6}  # on two fast cores, with a deep trunk or not
 _FEW_PIXELS = 3e6  # that are viewed however small the budget
 _HEAD_STEPS, _TRIAL_ROWS, _CHECKS, _CHECKED_WINDOWS = (150, 500), 1000, 3, 64
