@@ -150,7 +150,7 @@ def main(words: list[str]) -> None:
             Path("/proc/self/clear_refs").write_text("5")
             before, began = resident("VmRSS"), time.perf_counter()
             own()
-            peak, rounds = resident("VmHWM") - before, 3 if time.perf_counter() - began > 0.05 else 9
+            peak, rounds = max(resident("VmHWM") - before, 0), 3 if time.perf_counter() - began > 0.05 else 9
             seconds = take_turns({"own": own, "other": theirs}, rounds, lambda *_: None, pause=0.05)
             show(f"`{name}`", size, seconds["own"], peak, other, seconds["other"])
     best = functools.cache(lambda line: min(run_command(line) for _ in range(2)))
