@@ -1,4 +1,5 @@
 import csv
+import functools
 import json
 from pathlib import Path
 
@@ -57,8 +58,14 @@ def task():
     save_slices("some", SCRIBBLES, 4)
 
 
-@pytest.fixture(scope="module")
-def model():
+@pytest.fixture
+def model(one_thread):
+    """The weights depend on the thread count, so this trains as the tests do."""
+    return trained_once()
+
+
+@functools.cache
+def trained_once():
     return ps.train(VOLUME, SCRIBBLES, net=small, steps=60)
 
 
