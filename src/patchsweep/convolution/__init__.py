@@ -13,7 +13,7 @@ from patchsweep.kernels.vector import LANES
 from patchsweep.pooling.operators import is_plain, wants_standard_operators
 
 _CONVOLUTIONS = {torch.conv1d: 1, torch.conv2d: 2, torch.conv3d: 3}
-_LEAST_WORK, _LEAST_PIXELS = LANES << 20, 128  # less would not pay for packing the weights
+_LEAST_WORK, _LEAST_PIXELS = LANES << 20, 16 * LANES  # less would not pay for packing the weights
 _MOST_SUMS = 1 << 26  # each thread has a gradient of its own
 
 

@@ -153,5 +153,6 @@ def weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor, sliding: Slidin
         found for each in tries if (found := each.weight_gradient(source.data_ptr(), target.data_ptr())) is not None
     )
     result = torch.empty_like(weight)
-    result.numpy().transpose(*range(2, weight.ndim), 1, 0)[...] = sums.reshape(*weight.shape[2:], -1, len(weight))
+    packed = torch.from_numpy(sums).view(*weight.shape[2:], -1, len(weight))
+    result.permute(*range(2, weight.ndim), 1, 0).copy_(packed)
     return result

@@ -57,7 +57,7 @@ class PackedWeights:
 
 def pack_direct(weight: np.ndarray, by_vector: bool = False, packed: np.ndarray | None = None) -> np.ndarray:
     """Pack (outputs, channels, *kernel) weights for one sum over taps and channels, in panels or tap by tap."""
-    matrix = np.moveaxis(weight, (0, 1), (-1, -2))
+    matrix = weight.transpose(*range(2, weight.ndim), 1, 0)
     if packed is None:
         packed = aligned_zeros(weight[0].size * round_up(len(weight), LANES))
     elif len(weight) % LANES:
