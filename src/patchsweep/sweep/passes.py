@@ -10,13 +10,14 @@ import numpy as np
 from patchsweep.errors import ArgumentError
 from patchsweep.geometry import Region, Shape, ceil_div, minus, plus, power_of_two, round_up, show_shape, shrunk, times
 from patchsweep.graph.operators import multiply_adds
+from patchsweep.memory import remembered
 from patchsweep.sweep import cost
 from patchsweep.sweep.networks import ImageNetwork, PatchNetwork
 from patchsweep.sweep.plan import Plan
 from patchsweep.sweep.planner import Planner, Request, multiply_adds_of
 from patchsweep.sweep.sparse import Chosen, boxes_to_sweep
 
-_MOST_PLANNED_PATCHES = 4096
+_MOST_PLANS, _MOST_PLANNED_PATCHES = 256, 4096
 _FEW_CYCLES = 3e7  # not worth a search for boxes
 _MANY_CYCLES = 2e9  # worth a plan for the boxes' own size
 
@@ -115,9 +116,8 @@ class Pass:
 
     def plan(self, size: Shape | None = None, repeats: int = 1) -> Plan:
         """For regions of the output of this size."""
-        if (key := (size or self.size, repeats)) not in self._plans:
-            self._plans[key] = self._new_plan(*key)
-        return self._plans[key]
+        key = size or self.size, repeats
+        return remembered(self._plans, _MOST_PLANS, key, lambda: self._new_plan(*key))
 
     def _new_plan(self, size: Shape, repeats: int) -> Plan:
         """A long stride may leave patches too little to share."""
