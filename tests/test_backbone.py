@@ -109,7 +109,7 @@ def test_a_seed_repeats_a_run(tiny, model):
 
 
 @pytest.mark.parametrize("kind", ["16-bit", "rgb", "two", "nine", "nan"])
-def test_any_kind_of_image_is_learned(tiny, kind):
+def test_any_kind_of_image_is_learned(tiny, kind, one_thread):
     noise = np.random.default_rng(0).normal(100, 20, (8, *IMAGE.shape))
     image = {
         "16-bit": IMAGE * np.uint16(200),
@@ -121,7 +121,7 @@ def test_any_kind_of_image_is_learned(tiny, kind):
     assert (ps.train(image, SCRIBBLES, backbone=tiny, steps=20, holdout=0).predict(image) == TRUTH).mean() > 0.9
 
 
-def test_a_volumes_model_reads_the_neighbouring_slices_and_goes_on(tiny):
+def test_a_volumes_model_reads_the_neighbouring_slices_and_goes_on(tiny, one_thread):
     volume = np.kron(np.random.default_rng(0).choice([-1.0, 1.0], (9, 4, 4)), np.ones((1, 16, 16)))
     padded = np.pad(volume, [(1, 1), (0, 0), (0, 0)], "reflect")
     truth = (padded[2:] + padded[:-2] > 1).astype(np.uint8)
@@ -133,7 +133,7 @@ def test_a_volumes_model_reads_the_neighbouring_slices_and_goes_on(tiny):
 
 
 @pytest.mark.parametrize("has_backbone", [True, False])
-def test_training_goes_on_from_a_model_with_a_new_class(model, has_backbone):
+def test_training_goes_on_from_a_model_with_a_new_class(model, has_backbone, one_thread):
     earlier = model if has_backbone else ps.train(IMAGE, SCRIBBLES, steps=60, classes="dark,bright")
     assert (ps.train(IMAGE, SCRIBBLES, net=earlier, steps=1).predict(IMAGE) == TRUTH).mean() > 0.9
     image, truth = IMAGE.copy(), TRUTH.copy()

@@ -19,7 +19,7 @@ TRAIN = f"train images --scribbles scribbles -o model.safetensors {QUICK} --clas
 
 
 @pytest.fixture
-def task(tmp_path, monkeypatch, run):
+def task(tmp_path, monkeypatch, run, one_thread):
     monkeypatch.chdir(tmp_path)
     write_task(tmp_path)
     return run(TRAIN.replace("=dark,", "3==dark,7="))
@@ -67,7 +67,7 @@ def test_a_file_in_gives_a_file_out(task, run):
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])
 @pytest.mark.parametrize("kind", ["palette", "rgb", "16-bit"])
-def test_predictions_come_back_in_the_users_own_coding(tmp_path, monkeypatch, run, kind, suffix):
+def test_predictions_come_back_in_the_users_own_coding(tmp_path, monkeypatch, run, one_thread, kind, suffix):
     monkeypatch.chdir(tmp_path)
     image, _, truth = scene(0)
     picture = PIL.Image.fromarray(truth * np.uint16(9000) if kind == "16-bit" else truth)

@@ -72,7 +72,7 @@ def test_a_seed_repeats_a_run_and_leaves_the_callers_state_alone(model):
 
 
 @pytest.mark.parametrize("head", [[nn.Linear(32, 2), nn.Softmax(1)], [nn.Linear(32, 2), nn.LogSoftmax(1)], []], ids=str)
-def test_the_users_network_is_copied_and_given_a_head_if_it_needs_one(head):
+def test_the_users_network_is_copied_and_given_a_head_if_it_needs_one(head, one_thread):
     net = nn.Sequential(*small(1, 2)[0][:5], *head)
     state = copy.deepcopy(net.state_dict())
     model = quick(net=net, patch=6)
