@@ -183,12 +183,18 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
 
 def apply(node: Node, inputs: list[Tensor], size: Shape) -> Tensor:
     """The first `size` outputs of a node, from (N, C, *S) inputs that may reach further than it needs."""
-    if node.op in PLACED or all(x.shape[2:] == size for x in inputs):
+    if node.op in PLACED:
         return OPERATORS[node.op](node, *inputs)
     needed = node.window.reads(size)
     return OPERATORS[node.op](
         node, *(x if Region.of(x.shape[2:]) == needed else _cut(x, *needed.index[1:]) for x in inputs)
     )
+
+
+def _may_run_in_place(graph: Graph, node: Node, consumers: list[list[int]]) -> bool:
+    """A ReLU that alone reads a convolution, whose gradient does not need its output. That saves a new map."""
+    is_relu, source = node.op == "elementwise" and node.options["function"] == "relu", node.inputs[0]
+    return is_relu and graph.nodes[source].op == "conv" and len(consumers[source]) == 1
 
 
 def evaluate(graph: Graph, x: Tensor) -> Tensor:
@@ -197,11 +203,9 @@ def evaluate(graph: Graph, x: Tensor) -> Tensor:
     consumers = graph.consumers()
     values = {0: x}
     for number, node in enumerate(graph.nodes[1:], 1):
-        inputs, size, first = [values[source] for source in node.inputs], plus(node.size, extra), node.inputs[0]
-        # A convolution's gradient does not need its output, and a new map would cost more than the ReLU does.
-        is_spare = graph.nodes[first].op == "conv" and consumers[first] == [number] and inputs[0].shape[2:] == size
-        is_relu = node.op == "elementwise" and node.options["function"] == "relu"
-        values[number] = inputs[0].relu_() if is_relu and is_spare else apply(node, inputs, size)
+        inputs, size = [values[source] for source in node.inputs], plus(node.size, extra)
+        is_in_place = _may_run_in_place(graph, node, consumers) and inputs[0].shape[2:] == size
+        values[number] = inputs[0].relu_() if is_in_place else apply(node, inputs, size)
         for source in set(node.inputs):
             if consumers[source][-1] == number:
                 del values[source]

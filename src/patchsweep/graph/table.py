@@ -109,10 +109,8 @@ class Graph:
         return replace(self, nodes=(*self.nodes, *later))
 
     def map_tensors(self, change: Callable[[Any], Any]) -> "Graph":
-        def changed(node: Node) -> Node:
-            return replace(node, tensors={key: change(value) for key, value in node.tensors.items()})
-
-        return replace(self, nodes=tuple(changed(node) if node.tensors else node for node in self.nodes))
+        nodes = (replace(n, tensors={key: change(value) for key, value in n.tensors.items()}) for n in self.nodes)
+        return replace(self, nodes=tuple(nodes))
 
     def with_node(self, op: str, *inputs: int, **fields: Any) -> "Graph":
         """Append a node, by default on the last. Fields that are left out are those of a per-pixel operation."""
