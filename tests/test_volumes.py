@@ -10,16 +10,12 @@ import tifffile
 import torch
 import zarr
 from reference import assert_exact
-from scipy.ndimage import gaussian_filter
 from torch import nn
+from volume_files import SCRIBBLES, TRUTH, VOLUME, save_slices
 
 import patchsweep as ps
 from patchsweep.formats.labelled import LabelledImages
-from patchsweep.learn.batches import WindowBatches
-from patchsweep.learn.built_in import BuiltIn
-from patchsweep.learn.networks import PixelNetwork
 from patchsweep.learn.previews import three_cuts
-from patchsweep.learn.spacing import find_spacing
 
 pytestmark = pytest.mark.usefixtures("in_a_folder", "one_thread")
 QUICK = f"--net {__file__}:small --steps 60"
@@ -28,24 +24,6 @@ QUICK = f"--net {__file__}:small --steps 60"
 def small(channels, classes):
     layers = nn.Conv3d(channels, 8, 3), nn.BatchNorm3d(8), nn.ReLU(), ps.MaxPool3d((1, 2, 2)), nn.Flatten()
     return nn.Sequential(*layers, nn.Linear(32, classes)), (3, 6, 6)
-
-
-def block(size=(11, 23, 29)):
-    """A dark class and a bright one, either side of a tilted plane, with scribbles on every fourth slice."""
-    z, _, x = np.indices(size)
-    truth, scribbles = np.where(x < 9 + z, 3, 7).astype(np.uint8), np.zeros(size, np.uint8)
-    scribbles[::4, 2::5] = truth[::4, 2::5]
-    return (truth * 20 + np.random.default_rng(0).normal(0, 15, size)).clip(0, 255).astype(np.uint8), scribbles, truth
-
-
-VOLUME, SCRIBBLES, TRUTH = block()
-NUMBERED = np.arange(2 * 5 * 7 * 11, dtype=np.uint16).reshape(2, 5, 7, 11)
-
-
-def save_slices(folder, volume, step=1, name="{}.png"):
-    Path(folder).mkdir()
-    for z in range(0, len(volume), step):
-        PIL.Image.fromarray(volume[z]).save(Path(folder) / name.format(z))
 
 
 @pytest.fixture
@@ -67,94 +45,6 @@ def model(one_thread):
 @functools.cache
 def trained_once():
     return ps.train(VOLUME, SCRIBBLES, net=small, steps=60)
-
-
-def pages(path, volume):
-    first, *others = map(PIL.Image.fromarray, volume)
-    first.save(path, save_all=True, append_images=others)
-
-
-def appended(path, volume):
-    for plane in volume:
-        tifffile.imwrite(path, plane, append=True)
-
-
-OME_SIZES = {"PhysicalSizeZ": 0.05, "PhysicalSizeY": 8, "PhysicalSizeX": 4, "PhysicalSizeYUnit": "nm"}
-SAVERS = {
-    "plain": (lambda path: tifffile.imwrite(path, NUMBERED[0]), 1, None),
-    "with a channel axis": (lambda path: tifffile.imwrite(path, NUMBERED[:1], compression="zlib"), 1, None),
-    "pages": (lambda path: pages(path, NUMBERED[0]), 1, None),
-    "appended": (lambda path: appended(path, NUMBERED[0]), 1, None),
-    "ImageJ": (
-        lambda path: tifffile.imwrite(
-            path, NUMBERED.swapaxes(0, 1), imagej=True, resolution=(8, 4), metadata={"spacing": 2, "unit": "micron"}
-        ),
-        2,
-        (2, 0.25, 0.125),
-    ),
-    "OME": (
-        lambda path: tifffile.imwrite(
-            path, NUMBERED, ome=True, metadata={"axes": "CZYX", "PhysicalSizeXUnit": "nm"} | OME_SIZES
-        ),
-        2,
-        (50, 8, 4),
-    ),
-}
-
-
-@pytest.mark.parametrize("kind", SAVERS)
-def test_stacks_open_with_their_spacing_and_never_cut_short(kind):
-    save, channels, spacing = SAVERS[kind]
-    save("a.tif")
-    image, content = ps.open_image("a.tif"), Path("a.tif").read_bytes()
-    np.testing.assert_array_equal(image[...], NUMBERED[:channels])
-    assert image.spacing == (spacing and pytest.approx(spacing))
-    for length in range(0, len(content), 37):
-        Path("a.tif").write_bytes(content[:length])
-        try:
-            np.testing.assert_array_equal(ps.open_image("a.tif")[...], NUMBERED[:channels])
-        except ps.Error as error:
-            assert str(error).startswith("a.tif")
-
-
-def test_public_stacks(public_data):
-    for name in ("mri.tif", "z-series.ome.tif"):
-        with PIL.Image.open(path := public_data / "formats/tiff" / name) as stack:
-            planes = [stack.seek(z) or np.asarray(stack).astype(np.uint8) for z in range(stack.n_frames)]
-        np.testing.assert_array_equal(ps.open_image(path)[...].astype(np.uint8), [planes])
-    isbi = ps.open_image(public_data / "isbi2012/train/image")
-    assert isbi.shape == (1, 30, 512, 512)
-    np.testing.assert_array_equal(isbi[0, 10], PIL.Image.open(public_data / "isbi2012/train/image/10.png"))
-    assert find_spacing(None, [isbi[...]]).sizes[0] >= 8
-
-
-def test_axes_name_what_the_file_does_not():
-    tifffile.imwrite("two.tif", NUMBERED)
-    tifffile.imwrite("time.tif", NUMBERED[0], imagej=True, metadata={"axes": "TYX"})
-    for name in ("two.tif", "time.tif"):
-        with pytest.raises(ps.Error, match=f"{name}.*--axes"):
-            ps.open_image(name)
-    np.testing.assert_array_equal(ps.open_image("two.tif", "zcyx")[...], NUMBERED.swapaxes(0, 1))
-    np.testing.assert_array_equal(ps.open_image("time.tif", "YXZ")[...], NUMBERED[:1].transpose(0, 3, 1, 2))
-    for axes, cause in (("ZYX", "does not fit"), ("ZZYX", "must be"), ("QZYX", "must be")):
-        with pytest.raises(ps.Error, match=cause):
-            ps.open_image("two.tif", axes)
-
-
-def test_unnamed_pages_are_channels_beside_2d_labels():
-    tifffile.imwrite("bands.tif", VOLUME)
-    PIL.Image.fromarray(TRUTH[5]).save("mask.png")
-    model = ps.train("bands.tif", masks="mask.png", steps=1)
-    assert (model.patch, model.graphs[0].channels) == ((54, 54), len(VOLUME))
-    np.testing.assert_array_equal(model.predict("bands.tif"), model.predict(VOLUME))
-
-
-def test_a_folder_is_a_volume_however_its_slices_were_saved():
-    save_slices("slices", VOLUME, name="Slice {}.PNG")
-    PIL.Image.fromarray(VOLUME[3]).convert("RGBA").save("slices/Slice 3.PNG")
-    PIL.Image.fromarray(VOLUME[4]).convert("P").save("slices/Slice 4.PNG")
-    Path("slices/._Slice 1.PNG").touch()
-    np.testing.assert_array_equal(ps.open_image("slices")[...], VOLUME[None])
 
 
 def test_train_predict_evaluate(task, run):
@@ -311,43 +201,6 @@ def test_scales_and_frozen_networks(task, run, model, options):
     assert trained.scales == ((1, 1, 1), (1, 2, 2))[: 1 + ("scales" in options)]
     assert trained.training["score"]["mean_iou"] > 0.8
     assert (trained.predict(VOLUME) == TRUTH).mean() > 0.9
-
-
-def test_the_built_in_network_learns_what_only_other_slices_show():
-    volume = np.random.default_rng(0).normal(size=(16, 1, 1)) + np.random.default_rng(1).normal(0, 0.1, (16, 24, 24))
-    volume = np.kron(np.random.default_rng(0).choice([-1.0, 1.0], (16, 3, 3)), np.ones((1, 8, 8))) + volume / 9
-    neighbours = np.pad(volume, [(1, 1), (0, 0), (0, 0)], "reflect")
-    truth = (neighbours[2:] + neighbours[:-2] > 1).astype(np.uint8)
-    assert (ps.train(volume, masks=truth, spacing=(10, 1, 1), steps=50).predict(volume) == truth).mean() > 0.9
-
-
-@pytest.mark.parametrize("spacing", [(1, 1, 1), (3, 1, 1), (7.9, 1, 1), (50, 4, 4), (1, 9, 1), (1, 3, 20)])
-def test_the_built_in_network_sweeps_as_it_runs_on_patches(spacing):
-    net = BuiltIn(1, 2, spacing).eval()
-    volume = torch.randn(1, *(side + 1 for side in net.patch))
-    swept = ps.Sweeper(net, net.patch)(volume)[:, *(side // 2 + 1 for side in net.patch)]
-    assert_exact(swept, net.double()(volume[None, :, 1:, 1:, 1:].double())[0].detach().numpy())
-    assert np.argmin(net.patch) == np.argmax(spacing)
-
-
-@pytest.mark.parametrize("thickness", [1, 4, 10])
-def test_spacing_is_estimated_where_no_file_gives_it(thickness):
-    volume = gaussian_filter(np.random.default_rng(0).normal(size=(120, 96, 96)), 6, mode="wrap")[None, ::thickness]
-    volume[0, 1, 2, 3] = np.nan
-    z, y, x = find_spacing(None, [volume]).sizes
-    assert (z, y, x) == (pytest.approx(thickness, rel=0.3), 1, 1)
-
-
-@pytest.mark.parametrize("keep", [np.s_[::4, 5::9], np.s_[:, 3::9, 4::9], np.s_[:]])
-def test_training_windows_keep_each_label_on_its_voxel(keep, monkeypatch):
-    monkeypatch.setattr("patchsweep.learn.batches._JITTER", 0)
-    volume, scribbles = np.random.default_rng(0).integers(1, 6, (37, 41, 43)), np.zeros((37, 41, 43), int)
-    scribbles[keep] = volume[keep]
-    graph, data = PixelNetwork(None, None, 1, 5, 1, (2, 1, 1)).initial, LabelledImages.load(volume, scribbles, None)
-    for group in next(iter(WindowBatches(data, graph, ps.Preprocess([1], [1]), [(1, 1, 1), (1, 2, 3)], "all", 0))):
-        centres = group.pixels[:, 0, 6:-5, 13:-12, 13:-12]
-        assert group.places[0, :, 0].bincount().median() >= max(centres[0].numel() / 2, 2)
-        assert centres[tuple(group.places)][:, 0].equal(group.targets.float())
 
 
 @pytest.mark.parametrize(("patch", "centre"), [(4, (2, 2, 2)), ((3, 4, 5), (1, 2, 2)), ((4, 6), (2, 3))])
