@@ -1,4 +1,4 @@
-"""The errors that a user can cause."""
+"""The errors that a user can cause, and the notices that they should see."""
 
 import importlib
 import operator
@@ -26,6 +26,10 @@ class FileError(Error):
 
 class LayerError(Error):
     """A network has a layer that can't run on its input, or that can't be shared, tiled or stored."""
+
+
+class Notice(UserWarning):
+    """Something that the user should know, though the work goes on. The command prints it as one line."""
 
 
 def extra(module: str, needed_by: object) -> Any:
