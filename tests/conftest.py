@@ -27,6 +27,12 @@ def _seeded_weights():
 
 
 @pytest.fixture
+def tmp_path(tmp_path_factory):
+    """pytest's own has the test's name in it, which a pattern for a message could match."""
+    return tmp_path_factory.mktemp("0")
+
+
+@pytest.fixture
 def examples():
     return settings().max_examples
 
@@ -41,7 +47,7 @@ def run(monkeypatch, capsys):
             main()
         output = capsys.readouterr()
         assert stopped.value.code == status, output.err
-        return output.err if status else output.out + output.err
+        return output.err if status else output.out + output.err * ("--json" not in command)
 
     return run
 

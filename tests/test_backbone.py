@@ -97,7 +97,7 @@ def test_the_command_saves_a_whole_model_and_a_picture(tiny, run, monkeypatch):
     assert json.loads(run("evaluate out --masks masks --json"))["mean_iou"] > 0.9
     chances, doubt = tifffile.imread("out/probabilities/0.tif"), np.asarray(PIL.Image.open("out/uncertainty/0.png"))
     np.testing.assert_allclose(doubt, 255 * (1 - abs(chances[0] - chances[1])), atol=0.51)
-    preview = np.asarray(PIL.Image.open("out/previews/0.uncertainty.png")).astype(int)
+    preview = np.asarray(PIL.Image.open("out/previews/0.uncertainty.png")).astype(int)[:48, :64]  # above its legend
     assert np.corrcoef(doubt.ravel(), (preview[..., 0] - preview[..., 2]).ravel())[0, 1] > 0.99
     run("features m.safetensors images/0.png --where scribbles/0.png -o rows.zarr")
     dense = ps.Model.load("m.safetensors").features("images/0.png")

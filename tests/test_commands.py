@@ -45,7 +45,7 @@ def test_train_predict_evaluate(task, run):
     model, labels = ps.Model.load("model.safetensors"), tifffile.imread("out/1.tif")
     np.testing.assert_array_equal(labels, model.predict("images/1.TIF"))
     np.testing.assert_array_equal(tifffile.imread("out/probabilities/1.tif"), model.probabilities("images/1.TIF"))
-    preview = np.asarray(PIL.Image.open("out/previews/1.png")).astype(int)
+    preview = np.asarray(PIL.Image.open("out/previews/1.png")).astype(int)[:48, :64]  # above its legend
     np.testing.assert_array_equal(preview[..., 0] > preview[..., 2], labels == 3)  # orange, and not blue
     rows = list(csv.reader(Path("out/areas.csv").read_text().splitlines()))
     assert rows[3][:4] == ["1.TIF", "'=dark", "3", str((labels == 3).sum())]

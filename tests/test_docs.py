@@ -6,7 +6,7 @@ import pytest
 
 import patchsweep as ps
 from patchsweep.cli.main import app
-from patchsweep.formats import files
+from patchsweep.formats import atomic
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -45,7 +45,7 @@ def test_commands_run(name, lines, run, in_a_folder, monkeypatch):
     doc_files.write(name)
     for line in lines:
         for output in re.findall(r"-o (\S+)", line):
-            files.remove(Path(output))
+            atomic.remove(Path(output))
         run(re.sub(r" --seconds \d+", "", line) + " --steps 2" * line.startswith("train"))
 
 

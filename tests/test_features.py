@@ -213,7 +213,7 @@ def test_reruns_empty_labels_and_a_bad_image(banks, run):
         (f"{FEATURES} --stride 0", "stride=0"),
         ("features model photos/a.JPG --where labels/b.png -o x.zarr", "labels/b.png: has 50x67"),
         ("features model photos/b.png --where photos/b.png --levels 4 -o x.zarr", "has colours"),
-        ("features model photos/b.png -o keep.zarr --overwrite", "something other than features"),
+        ("features model photos/b.png -o keep.zarr --overwrite", "something other than patchsweep's results (thesis)"),
         ("features model photos/b.png -o photos/b.png --overwrite", "would replace the inputs"),
         ("features model photos --levels 4 -o out", "--where"),
         ("train photos --scribbles labels -o m --net model", "--freeze"),

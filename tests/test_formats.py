@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import ImageDraw, ImageOps
 
 import patchsweep as ps
-from patchsweep.formats import files
+from patchsweep.formats import atomic, files
 from patchsweep.formats.classes import parse_names
 from patchsweep.formats.labelled import LabelledImages
 from patchsweep.memory import parse_memory
@@ -69,8 +69,8 @@ def test_exif_orientation_is_applied(tmp_path, orientation, suffix):
     expected = np.asarray(ImageOps.exif_transpose(PIL.Image.open(path))).transpose(2, 0, 1)
     np.testing.assert_array_equal(ps.open_image(path)[...], expected)
     if orientation == 6:
-        with pytest.raises(ps.Error, match=r"23x31 pixels.*31x23 pixels, upright by its EXIF orientation 6"):
-            LabelledImages.load(path, save(tmp_path / "labels.png", PIXELS[..., 0]), None)
+        with pytest.raises(ps.Error, match=r"20x31 pixels.*31x23 pixels, upright by its EXIF orientation 6"):
+            LabelledImages.load(path, save(tmp_path / "labels.png", PIXELS[:20, :, 0]), None)
 
 
 def test_an_image_past_pillows_own_limit_opens(tmp_path):
@@ -189,7 +189,7 @@ def test_files_pair_by_stem_and_a_label_needs_its_image(tmp_path):
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     (tmp_path / "a.png").write_text("old")
-    with pytest.raises(ps.Error, match="No space"), files.writing(tmp_path / "a.png", tmp_path / "b.png") as partials:
+    with pytest.raises(ps.Error, match="No space"), atomic.writing(tmp_path / "a.png", tmp_path / "b.png") as partials:
         partials[0].write_text("new")
         raise OSError(28, "No space left on device")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.png": "old"}

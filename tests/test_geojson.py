@@ -165,7 +165,7 @@ JSON = st.recursive(
 
 @settings(max_examples=300)
 @given(st.sampled_from(["coordinates", "type", "plane", "classification", "properties", "point", "crs"]), JSON)
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::patchsweep.Notice")
 def test_fuzzed_shapes_are_drawn_or_raise_our_error(key, value):
     feature = qupath(box(1, 1, 9, 9), "a")
     feature["geometry"]["coordinates"][0][1] = value if key == "point" else [9, 1]

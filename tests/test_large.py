@@ -289,7 +289,7 @@ def test_a_run_that_is_killed_at_any_moment_ends_the_same(model, out):
 
 
 def test_a_second_run_leaves_the_firsts_output_alone(model, monkeypatch):
-    monkeypatch.setattr("patchsweep.formats.stage._PATIENCE", 0.05)
+    monkeypatch.setattr("patchsweep.formats.atomic.PATIENCE", 0.05)
     refusals = []
 
     def intrude(done):

@@ -20,6 +20,7 @@ from patchsweep.graph import storage
 from patchsweep.learn.batches import WindowBatches
 from patchsweep.learn.fit import Budget
 from patchsweep.learn.holdout import hold_out
+from patchsweep.learn.model_file import FORMAT_VERSION
 from patchsweep.learn.networks import BuiltIn, PixelNetwork
 from patchsweep.learn.progress import Observer
 
@@ -252,7 +253,8 @@ def test_a_model_survives_saving_and_pickling(model, tmp_path):
 
 
 def test_foreign_and_newer_files_are_named(tmp_path):
-    for metadata, message in ((None, "not a patchsweep model"), ({"patchsweep": '{"format_version": 2}'}, "newer")):
+    newer = {"patchsweep": json.dumps({"format_version": FORMAT_VERSION + 1})}
+    for metadata, message in ((None, "a safetensors file, but not a"), (newer, "version 3, which needs a newer")):
         safetensors.torch.save_file({"a": torch.zeros(1)}, tmp_path / "m", metadata)
         with pytest.raises(ps.Error, match=message):
             ps.Model.load(tmp_path / "m")
@@ -261,7 +263,7 @@ def test_foreign_and_newer_files_are_named(tmp_path):
 @settings(max_examples=200)
 @given(st.randoms(use_true_random=True), st.booleans())
 def test_a_damaged_model_never_predicts_differently(model, tmp_path, random, truncate):
-    model.save(tmp_path / "m")
+    model.save(tmp_path / "m", overwrite=True)
     content = bytearray((tmp_path / "m").read_bytes())
     place = random.randrange(len(content))
     content[place] ^= 1 << random.randrange(8)

@@ -14,7 +14,7 @@ from tasks import scene
 from torch import nn
 
 import patchsweep as ps
-from patchsweep.formats.readers.stored import Choice
+from patchsweep.formats.readers.choice import Choice
 from patchsweep.geometry import Region
 from patchsweep.learn.autoencoders import Own, Standard
 from patchsweep.learn.progress import Observer
@@ -154,7 +154,7 @@ def test_the_command_goes_on_after_kill_9(run):
 
 def test_the_test_split_is_held_out_and_gives_no_statistics():
     PIL.Image.new("RGB", (99, 99)).save(folder("data", CIFAR_10) / "batch.png")
-    training, held, _ = split_records("data", None, None, False, Choice(), None, None, 0)
+    training, held, *_ = split_records("data", None, None, False, Choice(), None, None, 0)
     assert (len(training), held.split) == (12, "test")
     mean = ps.pretrain("data", steps=1).preprocess.mean[0]
     np.testing.assert_allclose(mean, training[:][0].mean((0, 2, 3)) / 255, rtol=1e-6)
@@ -163,7 +163,7 @@ def test_the_test_split_is_held_out_and_gives_no_statistics():
 @pytest.mark.parametrize("count", [1, 7])
 def test_patches_of_images_never_overlap_the_held_out_ones(count):
     images = [*np.arange(count * 40 * 90, dtype=np.int32).reshape(count, 1, 40, 90)]
-    training, held, _ = split_records(images, None, 8, False, Choice(), None, None, 0)
+    training, held, *_ = split_records(images, None, 8, False, Choice(), None, None, 0)
     assert training.shape == (1, 8, 8)
     assert not np.intersect1d(training[:][0], held[:][0]).size
 

@@ -256,7 +256,7 @@ def test_the_yuv_recipe_equals_scipy_with_the_training_splits_statistics():
 
 def test_results_are_cached_by_data_and_settings_and_never_half_written(monkeypatch):
     def cached():
-        return sorted(Path("cache").iterdir())
+        return sorted(Path("cache").glob("*"))
 
     def fail(*_):
         raise KeyboardInterrupt
@@ -305,7 +305,7 @@ def test_pack_class_folders(run):
     run("pack pictures -o out")
     assert Path("out/records.json").stat().st_mtime_ns == before
     assert "--overwrite" in run("pack pictures/train -o out", 1)
-    assert "something other than records" in run("pack pictures -o pictures --overwrite", 1)
+    assert "would replace the inputs" in run("pack pictures -o pictures --overwrite", 1)
     run("pack pictures/train -o out --overwrite")
     assert not Path("out/test-images.npy").exists()
 

@@ -60,7 +60,9 @@ def test_train_predict_evaluate(task, run):
             0.3,
             (10, 10),
         )
-    preview = np.asarray(PIL.Image.open("previews/out.png")).astype(int)
+    preview = np.asarray(PIL.Image.open("previews/out.png")).astype(int)[
+        : 23 + 12 + 33, : 29 + 12 + 33
+    ]  # above its legend
     is_dark = preview[..., 0] > preview[..., 2]  # orange, and not blue
     np.testing.assert_array_equal(is_dark[:23, :29], labels[5] == 3)
     np.testing.assert_array_equal(is_dark[:23, -33::3], labels[:, :, 14].T == 3)

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from patchsweep.errors import Error
+from patchsweep.errors import Error, Notice
 
 if TYPE_CHECKING:
     from patchsweep.feeds.patches import PatchFeed
@@ -34,6 +34,7 @@ __all__ = [
     "Error",
     "MaxPool3d",
     "Model",
+    "Notice",
     "PatchFeed",
     "Preprocess",
     "RecordFeed",

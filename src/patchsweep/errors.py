@@ -2,6 +2,8 @@
 
 import importlib
 import operator
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -30,6 +32,20 @@ class LayerError(Error):
 
 class Notice(UserWarning):
     """Something that the user should know, though the work goes on. The command prints it as one line."""
+
+
+def notify(message: str) -> None:
+    warnings.warn(message, Notice, stacklevel=2)
+
+
+def some_of(names: Iterable[object], most: int = 8) -> str:
+    """The first few names, for a message.
+
+    >>> some_of("abcde", most=3)
+    'a, b, c and 2 more'
+    """
+    listed = [*map(str, names)]
+    return ", ".join(listed[:most]) + f" and {len(listed) - most:,} more" * (len(listed) > most)
 
 
 def extra(module: str, needed_by: object) -> Any:

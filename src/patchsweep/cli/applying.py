@@ -13,6 +13,7 @@ import patchsweep as ps
 from patchsweep.cli import options, tables
 from patchsweep.cli.options import (
     AnyPixelSize,
+    AnyValues,
     Classes,
     Device,
     Ignore,
@@ -45,6 +46,7 @@ def predict(
     uncertainty: Annotated[bool, typer.Option("--uncertainty", help="Also show where to scribble next.")] = False,
     areas: Annotated[bool, typer.Option("--areas", help="Also write a CSV of each class's area.")] = False,
     any_pixel_size: AnyPixelSize = False,
+    any_values: AnyValues = False,
     memory: Memory = None,
     device: Device = None,
     precision: Precision = None,
@@ -54,7 +56,7 @@ def predict(
 ) -> None:
     """Label every pixel, and draw an overlay of each image."""
     wanted: dict[str, Any] = {"where": where, "probabilities": probabilities, "uncertainty": uncertainty}
-    wanted |= {"areas": areas, "overwrite": overwrite}
+    wanted |= {"areas": areas, "overwrite": overwrite, "any_values": any_values}
     sweep: dict[str, Any] = {"stride": options.whole_numbers("stride", stride), "memory": memory, "client": scheduler}
     sweep |= {"device": device, "precision": precision}
     work = functools.partial(
@@ -77,6 +79,7 @@ def features(
     inside: Annotated[bool, typer.Option("--inside", help="Leave out pixels whose patch crosses the border.")] = False,
     preprocessed: Annotated[bool, typer.Option("--preprocessed", help="Also store the network's input.")] = False,
     any_pixel_size: AnyPixelSize = False,
+    any_values: AnyValues = False,
     memory: Memory = None,
     device: Device = None,
     precision: Precision = None,
@@ -87,7 +90,8 @@ def features(
     """Write each image's features to a Zarr group, and draw them."""
     labels: dict[str, Any] = {"where": where, "levels": levels, "ignore": ignore, "inside": inside}
     sweep: dict[str, Any] = {"layer": layer, "stride": options.whole_numbers("stride", stride), "memory": memory}
-    sweep |= {"client": scheduler, "any_pixel_size": any_pixel_size, "device": device, "precision": precision}
+    sweep |= {"client": scheduler, "device": device, "precision": precision}
+    sweep |= {"any_pixel_size": any_pixel_size, "any_values": any_values}
     work = functools.partial(
         options.library("features"),
         **labels,

@@ -8,7 +8,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from patchsweep.cli.tables import count, say, show_table
+from patchsweep.cli.tables import count, notes, say, show_table
 from patchsweep.formats.classes import Classes
 from patchsweep.formats.records import Records
 from patchsweep.learn.progress import Observer, Status
@@ -38,6 +38,7 @@ class Bar:
         print(f"Patches run in batches, which is slower, since {reason}", file=sys.stderr, flush=True)
 
     def advance(self, done: float, detail: str = "") -> None:
+        notes.release()
         self._progress.update(self._task, completed=done, description=detail)
         if self._is_live:
             self._progress.start()

@@ -28,6 +28,7 @@ Precision = Annotated[str | None, typer.Option(metavar="float32|bfloat16|tf32", 
 Stride = Annotated[str, typer.Option(metavar="N", help="Keep the pixels 0, N, 2N and so on.")]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")]
 AnyPixelSize = Annotated[bool, typer.Option("--any-pixel-size", help="Accept another pixel size than in training.")]
+AnyValues = Annotated[bool, typer.Option("--any-values", help="Accept another scale of values than in training.")]
 Spacing = Annotated[str | None, typer.Option(metavar="Z,Y,X", help="The voxels' size, such as 50,4,4.")]
 Shape = Annotated[str | None, typer.Option(metavar="HxWxC", help="For a file of bare pixels.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace outputs that are already there.")]
@@ -54,6 +55,10 @@ _READING = {
     "level": Annotated[int | None, typer.Option(metavar="N", help="Of a pyramid.  [default: 0, the finest]")],
     "series": Annotated[int | None, typer.Option(metavar="N", help="Read only this series, from 0.")],
     "time": Annotated[int | None, typer.Option(metavar="N", help="Read only this time point, from 0.")],
+    "nodata": Annotated[str | None, typer.Option(metavar="VALUE|none", help="The value of missing pixels.")],
+    "orientation": Annotated[
+        str | None, typer.Option(metavar="stored|upright", help="How labels lie on an image with an EXIF orientation.")
+    ],
 }
 
 

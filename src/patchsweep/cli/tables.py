@@ -6,6 +6,7 @@ from typing import Any
 
 
 def say(text: str = "") -> None:
+    notes.release()
     print(text, flush=True)
 
 
@@ -13,8 +14,40 @@ def _printable(text: object) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))
 
 
+class _Notes:
+    """Notices wait until the work starts, so that a command which is refused still ends in one line."""
+
+    def __init__(self) -> None:
+        self.start()
+
+    def start(self) -> None:
+        self._told: set[str] = set()
+        self.waiting: list[str] | None = []
+
+    def add(self, message: str) -> None:
+        if message in self._told:
+            return
+        self._told.add(message)
+        if self.waiting is None:
+            print(f"note: {_printable(message)}", file=sys.stderr, flush=True)
+        else:
+            self.waiting.append(message)
+
+    def release(self) -> None:
+        waiting, self.waiting = self.waiting or [], None
+        for message in waiting:
+            self._told.discard(message)
+            self.add(message)
+
+
+notes = _Notes()
+
+
 def complain(message: object) -> None:
-    print(f"error: {_printable(message)}", file=sys.stderr)
+    waiting, notes.waiting = notes.waiting or [], None
+    print(
+        f"error: {_printable(message)}" + "".join(f" (note: {_printable(each)})" for each in waiting), file=sys.stderr
+    )
 
 
 def _in_words(value: Any) -> str:

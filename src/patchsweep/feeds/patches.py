@@ -11,8 +11,9 @@ from patchsweep.feeds.core import Feed
 from patchsweep.feeds.order import choices, keys, permute
 from patchsweep.feeds.windows import LabelledPixels, Pyramid, symmetries
 from patchsweep.formats.crops import in_memory
+from patchsweep.formats.guard import paths_in
 from patchsweep.formats.labelled import LabelledImages
-from patchsweep.formats.readers.stored import Choice, Reading
+from patchsweep.formats.readers.choice import Choice, Reading
 from patchsweep.geometry import patch_shape
 from patchsweep.preprocess import Convert, scale_factors
 
@@ -78,6 +79,7 @@ class PatchFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
         data = LabelledImages.load(
             images, scribbles, masks, ignore, stack=stack, choice=Choice(**reading), memory=_WHOLE_BYTES
         )
+        self.paths = [path.absolute() for path in paths_in([images, scribbles, masks])]  # that it was made from
         self.patch = patch_shape(patch, data.rank)
         factors = scale_factors(1 if scales is None else scales, len(self.patch))
         data = in_memory(data, self.patch, factors)[0].for_patch(self.patch)

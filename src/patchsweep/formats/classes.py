@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from patchsweep.errors import ArgumentError, FileError
-from patchsweep.formats.label_checks import check_edges, check_palettes
+from patchsweep.formats.label_checks import check_canvas, check_edges, check_palettes
 from patchsweep.formats.labels import MOST_CLASSES, Labels, pack_colours, show_code, total_counts, unpack_colours
+from patchsweep.formats.names import is_name
 
 Value = int | str | tuple[int, int, int]
 Names = str | Sequence[str] | Mapping[Any, str] | None
@@ -30,8 +31,13 @@ def ignored_values(ignore: Value | list[Value] | None) -> list[Value]:
     return [] if ignore is None else ignore if isinstance(ignore, list) else [ignore]
 
 
-def unlabelled_codes(are_scribbles: bool, ignore: Value | list[Value] | None, is_colour: bool) -> list[int]:
-    return [0] * are_scribbles + [parse_code(value, is_colour) for value in ignored_values(ignore)]
+def unlabelled_codes(labels: Sequence[Labels], are_scribbles: bool, ignore: Value | list[Value] | None) -> list[int]:
+    """The codes that are no class in labels of one coding."""
+    shapes = next((each.image for each in labels if each.image.has_class_zero), None)
+    if shapes and (other := next((each.image for each in labels if not each.image.has_class_zero), None)):
+        raise FileError(f"{shapes.name}: has the class 0, which {other.name} can't hold; number the classes from 1")
+    ignored = [parse_code(value, labels[0].is_colour) for value in ignored_values(ignore)]
+    return [0] * (are_scribbles and not shapes) + ignored + [code for each in labels for code in each.nodata]
 
 
 def parse_names(names: Names, is_colour: bool) -> list[str] | dict[int, str]:
@@ -48,7 +54,7 @@ def parse_names(names: Names, is_colour: bool) -> list[str] | dict[int, str]:
     texts = [str(text).strip() for _, text in pairs]
     by_value = isinstance(names, str | Mapping)
     codes = [parse_code(value, is_colour) if by_value else value for value, _ in pairs]
-    if not all(text and text.isprintable() for text in texts) or not len(set(texts)) == len(set(codes)) == len(pairs):
+    if not all(map(is_name, texts)) or not len(set(texts)) == len(set(codes)) == len(pairs):
         raise ArgumentError(f"classes={names!r} has an empty, unprintable or repeated entry")
     return dict(zip(codes, texts, strict=True)) if by_value else texts
 
@@ -65,10 +71,9 @@ class Classes:
     palette: tuple[int, ...] | None = None  # 0xRRGGBB for each index, if the labels had a palette
 
     @classmethod
-    def find(cls, labels: Sequence[Labels], unlabelled: Sequence[int], names: Names = None) -> Self:
+    def find(cls, labels: Sequence[Labels], are_scribbles: bool, ignore: Any = None, names: Names = None) -> Self:
         """The classes that occur in labels of one coding."""
-        is_colour = labels[0].is_colour
-        unlabelled = [*unlabelled, *(code for each in labels for code in each.nodata)]
+        is_colour, unlabelled = labels[0].is_colour, unlabelled_codes(labels, are_scribbles, ignore)
         values = [code for code in total_counts(labels) if code not in unlabelled]
         given = parse_names(names, is_colour)
         check_palettes(labels)
@@ -78,6 +83,8 @@ class Classes:
                     raise FileError(f"{each.locate(unknown[0])} is not among --classes, nor ignored")
         else:
             check_edges(labels, unlabelled)
+            for each in labels if are_scribbles else ():
+                check_canvas(each, unlabelled)
         if not 0 < len(values) <= MOST_CLASSES:
             holder = max(labels, key=lambda each: len(each.counts)).image.name
             raise FileError(f"{holder}: the labels hold {len(values)} classes, but 1 to {MOST_CLASSES} are needed")
@@ -146,7 +153,7 @@ def _spare(values: Sequence[int], unlabelled: Sequence[int], highest: int) -> in
 
 def _named(labels: Sequence[Labels], values: Sequence[int], shown: Sequence[str]) -> Sequence[str]:
     """The names that the files give these values, if those tell them apart."""
-    known = {value: name for each in labels for value, name in each.image.class_names.items() if name.isprintable()}
+    known = {value: name for each in labels for value, name in each.image.class_names.items() if is_name(name)}
     names = [known.get(value) or text for value, text in zip(values, shown, strict=True)]
     return names if len({*names}) == len(names) else shown
 

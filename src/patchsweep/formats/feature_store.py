@@ -10,33 +10,22 @@ from typing import Any
 import numpy as np
 import zarr
 
-from patchsweep.errors import FileError
-from patchsweep.formats import files
+from patchsweep.formats import atomic
+from patchsweep.formats.ownership import NOTE
 from patchsweep.formats.placement import Placement
 from patchsweep.formats.writers.zarrs import multiscales
 from patchsweep.geometry import Shape
 
 FORMAT_VERSION = 1
-_KEY = "patchsweep"
 _CHUNK_VALUES = 1 << 20
 
 
 def read_note(path: Path) -> dict[str, Any] | None:
     """What a group of ours records of its making, or None for anything else."""
     try:
-        return dict(json.loads((path / "zarr.json").read_bytes())["attributes"][_KEY])
+        return dict(json.loads((path / "zarr.json").read_bytes())["attributes"][NOTE])
     except (OSError, ValueError, LookupError, TypeError):
         return None
-
-
-def refuse_to_replace(path: Path, overwrite: bool) -> None:
-    """Of all folders, only a group of features is ever deleted."""
-    if not path.is_dir():
-        return files.refuse_to_replace(path, overwrite)
-    if read_note(path) is None:
-        raise FileError(f"{path}: is a folder that holds something other than features; choose another place")
-    if not overwrite:
-        raise FileError(f"{path}: different features are already there; replace them with --overwrite")
 
 
 def map_chunk(shape: Shape) -> Shape:
@@ -62,8 +51,11 @@ class FeatureStore:
         if np.dtype(dtype).kind == "f":  # these hardly compress, and are not worth a search for empty chunks
             options |= {"compressors": None, "config": {"write_empty_chunks": True}}
             self.check_room(name, math.prod(shape))
-        files.remove(self.path / name / "zarr.json")  # its chunks stay
+        atomic.remove(self.path / name / "zarr.json")  # its chunks stay
         return self._group.create_array(name, shape=shape, chunks=chunks, dtype=dtype, dimension_names=axes, **options)
+
+    def array(self, name: str) -> Any:
+        return self._group[name]
 
     def map(self, name: str, channel_axis: str, shape: Shape) -> Any:
         """A float32 (channels, *size) array."""
@@ -83,8 +75,8 @@ class FeatureStore:
     def finish(self, note: dict[str, Any], placement: Placement, rank: int, is_map: bool) -> None:
         """A map is an OME-Zarr image too."""
         for leftover in self.path.rglob("*.partial"):  # Zarr's own, from a run that was killed
-            files.remove(leftover)
+            atomic.remove(leftover)
         if is_map:
             scales = multiscales(("feature", *"zyx"[-rank:]), {"features": placement})
             self._group.attrs["ome"] = {"version": "0.5", "multiscales": [scales]}
-        self._group.attrs[_KEY] = note | placement.described(rank)
+        self._group.attrs[NOTE] = note | placement.described(rank)

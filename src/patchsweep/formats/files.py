@@ -1,20 +1,16 @@
-"""Find, pair and write files. An output appears whole or not at all."""
+"""Name, list, pair and hash files, and report a failure to read one."""
 
 import contextlib
-import errno
 import hashlib
 import os
 import re
-import shutil
-import stat
-import tempfile
 import unicodedata
-import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from patchsweep.errors import Error, FileError
+from patchsweep.errors import Error, FileError, notify, some_of
+from patchsweep.formats import companions
 
 PathLike = str | os.PathLike[str]
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff")
@@ -24,6 +20,18 @@ _FURTHER_SUFFIXES = (".tga", ".btf", ".tf8", ".zarr", ".nii", ".nii.gz", *SLIDE_
 IMAGE_SUFFIXES = (*PICTURE_SUFFIXES, *_FURTHER_SUFFIXES, ".npy")
 _SHAPE_SUFFIXES = (".geojson", ".json")
 _HASHED_BYTES, _HASHED_ENDS = 1 << 30, 1 << 20
+RESULT_FOLDERS = ("previews", "probabilities", "uncertainty")
+_LITTER = re.compile(r"\.ds_store|\._.*|thumbs\.db|desktop\.ini|__macosx", re.IGNORECASE)
+# Notes, tables, code, models and sidecars, which nobody expects to be labelled.
+_NO_IMAGE = re.compile(
+    r"|\.(txt|md|rst|log|csv|tsv|xlsx?|ods|docx?|json|geojson|xml|ome|ya?ml|toml|ini|py|ipynb|sh|safetensors|checkpoint"
+    r"|onnx|pth?|t7|msk|ovr|prj|wld|(tf|tiff?|pg|png|jg|jpe?g|ta|tga)w)"
+)
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file is one that macOS or Windows leaves in folders."""
+    return bool(_LITTER.fullmatch(name))
 
 
 def is_zarr(path: Path) -> bool:
@@ -52,7 +60,8 @@ def reading(path: Path, what: str, may_be_zarr: bool = False) -> Iterator[None]:
 def reporting(path: Path, what: str) -> Iterator[None]:
     """Report any failure as this file's. Decoders raise all kinds of exception on damaged input."""
     try:
-        yield
+        with companions.quietly():
+            yield
     except Error:
         raise
     except (PermissionError, FileNotFoundError) as error:
@@ -90,10 +99,15 @@ def _natural_order(path: Path) -> list[str | int]:
 
 def list_images(path: PathLike) -> list[Path]:
     """A file itself, or the images in a folder in natural order, without hidden files."""
+    return list(by_stem(list_files(path)).values())
+
+
+def list_files(path: PathLike) -> list[Path]:
+    """As `list_images`, but two of them may have the same stem."""
     path = Path(path)
     if not path.exists():
         raise FileError(f"{path}: no such file or folder")
-    return list(by_stem(images_in(path)).values()) if is_folder(path) else [path]
+    return images_in(path) if is_folder(path) else [path]
 
 
 def list_labels(path: PathLike, images: PathLike) -> list[Path]:
@@ -112,25 +126,75 @@ def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def _images_in(folder: Path) -> list[Path]:
-    """Arrays beside images are some other tool's results."""
-    return files_in(folder, {*PICTURE_SUFFIXES, *_FURTHER_SUFFIXES}) or files_in(folder, [".npy"])
+    """Arrays beside images are some other tool's results. The first member of a multi-file TIFF stands for all."""
+    found = files_in(folder, {*PICTURE_SUFFIXES, *_FURTHER_SUFFIXES}) or files_in(folder, [".npy"])
+    tiffs = [file for file in found if file.suffix.lower() in companions.TIFF_SUFFIXES]
+    # Opening every header is slow, so files that are not named .ome.tif are judged by the first.
+    has_sets = bool(tiffs and companions.members(tiffs[0]))
+    later: set[Path] = set()
+    for file in tiffs:
+        if file not in later and (has_sets or file.stem.lower().endswith(".ome")):
+            later.update(companions.members(file))
+    return [file for file in found if file not in later]
 
 
 def images_in(folder: Path) -> list[Path]:
     if not (found := _images_in(folder)):
-        raise FileError(f"{folder}: holds no PNG, JPEG or TIFF file, nor any other image that patchsweep reads")
+        others = _passed_over(folder, [])
+        raise FileError(
+            f"{folder}: holds no PNG, JPEG or TIFF file, nor any other image that patchsweep reads"
+            + "".join(f"; passed over {each}" for each in others)
+        )
     return found
+
+
+def _holds_images(folder: Path) -> bool:
+    return any(suffix(Path(name)) in IMAGE_SUFFIXES for _, *both in os.walk(folder) for name in (*both[0], *both[1]))
+
+
+def _passed_over(folder: Path, used: Collection[Path]) -> list[str]:
+    """Words for the files and subfolders that may hold images, and are not among those used."""
+    names = {path.name for path in used} | {path.stem for path in used if suffix(path) == ".mrxs"}
+    left = [folder / name for name in sorted({*os.listdir(folder)} - names)]  # noqa: PTH208  # paths are slow to make
+    left = [path for path in left if path.name[0] != "." and not is_litter(path.name)]
+    if any(suffix(path) in companions.TIFF_SUFFIXES for path in left):
+        members = {member for path in used for member in companions.members(path)}
+        left = [path for path in left if path not in members]
+    nested = [path.name for path in left if is_folder(path) and path.name not in RESULT_FOLDERS and _holds_images(path)]
+    unread = [path.name for path in left if not is_folder(path) and not _NO_IMAGE.fullmatch(suffix(path))]
+    words = [f"{some_of(unread)}, which patchsweep does not take as images here"] * bool(unread)
+    return words + [f"the subfolder(s) {some_of(nested)}, since subfolders are not searched"] * bool(nested)
+
+
+def tell_passed_over(source: Any, used: Collection[Path], *other_arguments: Any) -> None:
+    """Name what a folder holds beside the files that are `used`, and beside the call's other paths."""
+    if not isinstance(source, str | os.PathLike) or not is_folder(folder := Path(source)):
+        return
+    given = [Path(os.path.realpath(each)) for each in other_arguments if isinstance(each, str | os.PathLike)]
+    inside = [each for path in given for each in (path, *path.parents) if each.parent == folder.resolve()]
+    for words in _passed_over(folder, [*(path for path in used if path.parent == folder), *inside]):
+        notify(f"{folder}: passed over {words}")
 
 
 def subfolders(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__MACOSX")))
 
 
-def by_stem(files: Sequence[Path]) -> dict[str, Path]:
-    found: dict[str, Path] = {}
+def stem_clashes(files: Iterable[Path]) -> dict[Path, FileError]:
+    """An error for each file that shares its stem, and so its labels and results, with another."""
+    first: dict[str, Path] = {}
+    clashes = {}
     for file in files:
-        if found.setdefault(key(file), file) is not file:
-            raise FileError(f"{found[key(file)]} and {file} have the same stem; rename or move one")
+        if (other := first.setdefault(key(file), file)) is not file:
+            for one, two in ((other, file), (file, other)):
+                clashes[one] = FileError(f"{one} and {two} have the same stem; rename or move one")
+    return clashes
+
+
+def by_stem(files: Sequence[Path]) -> dict[str, Path]:
+    found = {key(file): file for file in files}
+    for error in stem_clashes(files).values() if len(found) < len(files) else ():
+        raise error
     return found
 
 
@@ -139,11 +203,16 @@ def pair(images: PathLike, labels: PathLike, what: str) -> list[tuple[Path, Path
 
     Labels that lack their image are an error, unless one image was picked against a whole folder of labels.
     """
-    image_files, label_files = list_images(images), list_labels(labels, images)
+    image_files, label_files = list_files(images), list_labels(labels, images)
     if not is_folder(Path(images)) and not is_folder(Path(labels)):
         return [(image_files[0], label_files[0])]
-    unpaired = by_stem(label_files)
-    pairs = [(file, unpaired.pop(key(file), None)) for file in image_files]
+    named = by_stem(label_files)
+    pairs = [(file, named.get(key(file))) for file in image_files]
+    unpaired = {name: named[name] for name in sorted(named.keys() - {*map(key, image_files)})}
+    for number, (file, label) in enumerate(pairs):
+        if unpaired and not label:  # the labels may be named after another member of a multi-file image
+            found = (unpaired.pop(key(member), None) for member in companions.members(file))
+            pairs[number] = file, next(filter(None, found), None)
     if unpaired and is_folder(Path(images)):
         label = next(iter(unpaired.values()))
         raise FileError(f"{label}: there is no {what} named {stem(label)} in {images}")
@@ -179,57 +248,3 @@ def _file_digest(path: Path, is_whole: bool, ends: int) -> str:
         file.seek(-ends, os.SEEK_END)
         hashed.update(file.read(ends))
         return hashed.hexdigest()
-
-
-def refuse_to_replace(path: Path, overwrite: bool) -> None:
-    """Raise unless `path` can be written. Call it before the work starts. The only folder to give way is a Zarr."""
-    if path.is_dir() and not (suffix(path) == ".zarr" and is_zarr(path)):
-        raise FileError(f"{path}: is a folder, but a file name is needed")
-    if path.exists() and not overwrite:
-        raise FileError(f"{path}: a different file is already there; replace it with --overwrite")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    try:
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        cause = error.strerror if error.errno == errno.ENOSPC else f"{folder} is not a writable folder"
-        raise FileError(f"{path}: can't be written, because {cause}") from None
-
-
-def remove(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        shutil.rmtree(path) if stat.S_ISDIR(path.lstat().st_mode) else path.unlink()
-
-
-@contextlib.contextmanager
-def failing_to_write(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise FileError(f"{path}: can't be written ({error.strerror or error})") from None
-
-
-def partial_of(path: Path, owner: str | None = None) -> Path:
-    """A hidden name with the same ending. Under one `owner` it is always the same, so a rerun finds what was left."""
-    name = uuid.uuid4() if owner is None else uuid.uuid5(uuid.NAMESPACE_URL, ascii((owner, path.name)))
-    return path.with_name(f".{name.hex}.part{path.name[len(stem(path)) :]}")
-
-
-@contextlib.contextmanager
-def writing(*paths: Path, owner: str | None = None) -> Iterator[list[Path]]:
-    """Yield hidden files, or folders, to fill. They take the paths' places, in order, only if the block succeeds."""
-    partials = [partial_of(path, owner) for path in paths]
-    hidden = [*partials, *(partial.with_suffix(".old") for partial in partials)]
-    try:
-        with failing_to_write(paths[-1]):
-            for path in paths:
-                path.parent.mkdir(parents=True, exist_ok=True)
-            for path in hidden if owner else ():
-                remove(path)
-            yield partials
-            for partial, path in zip(partials, paths, strict=True):
-                if partial.is_dir() and path.exists():  # a folder can't replace anything in one step
-                    path.rename(partial.with_suffix(".old"))
-                partial.replace(path)
-    finally:
-        for path in hidden:
-            remove(path)

@@ -1,8 +1,9 @@
 """A raster's place on the earth, held as its GeoTIFF tags, so that any reference system passes through unchanged."""
 
+import functools
 import importlib.util
 import io
-import os
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,11 +12,14 @@ import numpy as np
 import tifffile
 
 from patchsweep.errors import extra
+from patchsweep.formats import companions
 
 _SCALE, _TIEPOINTS, _MATRIX, _KEYS, _DOUBLES, _TEXT, _RPC = 33550, 33922, 34264, 34735, 34736, 34737, 50844
 _TYPES = {_KEYS: "H", _TEXT: "s"}  # the others are doubles
 _MODEL_TYPE, _RASTER_TYPE, _GEOGRAPHIC, _PROJECTED, _LINEAR_UNIT = 1024, 1025, 2048, 3072, 3076
-_METRE, _USER_DEFINED = 9001, 32767
+_USER_DEFINED = 32767
+_METRES = {9001: 1.0, 9002: 0.3048, 9003: 1200 / 3937}  # by EPSG's code: the metre, the foot and the US survey foot
+_UTM_ZONES = {*range(32601, 32661), *range(32701, 32761)}  # the commonest systems, which need no look-up
 
 
 @dataclass(frozen=True)
@@ -29,15 +33,22 @@ class Geo:
         return cls(tags) if tags.keys() & {_TIEPOINTS, _MATRIX, _RPC} else None
 
     @classmethod
-    def beside(cls, path: Path) -> Self | None:
-        """From a world file or GDAL's .aux.xml, which GDAL turns into tags."""
-        if not sidecars(path):
-            return None
-        rasterio = extra("rasterio", path)
-        with rasterio.open(path) as source, rasterio.MemoryFile() as copy:
-            if source.transform.is_identity:
-                return None
-            copy.open("GTiff", 1, 1, 1, source.crs, source.transform, "uint8").close()
+    def of_file(cls, path: Path, page: Any = None) -> Self | None:
+        """In GDAL's order: an .aux.xml, then a TIFF page's own tags, then a world file."""
+        own = None if page is None else cls.of(page)
+        if not companions.placing_aux_xml(path) and (own or not companions.world_file(path)):
+            return own
+        rasterio = extra("rasterio", path)  # which turns the sidecar into tags
+        with (
+            warnings.catch_warnings(action="ignore", category=rasterio.errors.NotGeoreferencedWarning),
+            rasterio.open(path) as source,
+            rasterio.MemoryFile() as copy,
+        ):
+            points, crs = source.gcps
+            if source.transform.is_identity and not points:
+                return own
+            place = {"crs": crs, "gcps": points} if points else {"crs": source.crs, "transform": source.transform}
+            copy.open("GTiff", 1, 1, 1, dtype="uint8", rpcs=source.rpcs, **place).close()
             with tifffile.TiffFile(io.BytesIO(copy.read())) as tiff:
                 return cls.of(tiff.pages[0])
 
@@ -55,9 +66,17 @@ class Geo:
         code = self._key(_GEOGRAPHIC if self._key(_MODEL_TYPE) == 2 else _PROJECTED)
         return None if code == _USER_DEFINED else code
 
-    @property
-    def is_in_metres(self) -> bool:
-        return self._key(_MODEL_TYPE) == 1 and self._key(_LINEAR_UNIT) == _METRE
+    @functools.cached_property
+    def metres(self) -> float | None:
+        """The length of the map's unit, unless that is an angle. GeoTIFF 1.1 leaves it to the EPSG code."""
+        if self._key(_MODEL_TYPE) == 2 or _KEYS not in self.tags:
+            return None
+        if (unit := self._key(_LINEAR_UNIT)) in _METRES:
+            return _METRES[unit]
+        if unit is None and self.epsg in _UTM_ZONES:
+            return 1.0
+        crs = importlib.util.find_spec("rasterio") and self.crs("")
+        return crs.linear_units_factor[1] if crs and crs.is_projected else None
 
     @property
     def _centre(self) -> float:
@@ -110,15 +129,3 @@ class Geo:
             numbers[2:4], numbers[7:9] = (numbers[2:4] - first) / step, numbers[7:9] / step
             tags[_RPC] = tuple(numbers.tolist())
         return replace(self, tags=tags)
-
-
-def sidecars(path: Path) -> list[Path]:
-    """The files beside an image that may place it on a map."""
-    suffix = path.suffix
-    last = "W" if suffix.isupper() else "w"
-    endings = (suffix[:2] + suffix[-1:] + last, suffix + last, ".wld", f"{suffix}.aux.xml") if suffix else ()
-    stem = str(path).removesuffix(suffix)  # paths are slow to make, and most images have none of these
-    found = (Path(stem + ending) for ending in endings if os.access(stem + ending, os.F_OK))
-    return [
-        file for file in found if file.is_file() and (file.suffix != ".xml" or b"<GeoTransform>" in file.read_bytes())
-    ]

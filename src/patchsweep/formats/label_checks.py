@@ -9,6 +9,9 @@ from patchsweep.formats import geojson, lazy
 from patchsweep.formats.labels import Labels, count_part, pack_colours, show_code, summed, total_counts, unpack_colours
 from patchsweep.geometry import Region
 
+_CANVAS_SHARE = 0.5  # of the pixels; strokes cover less
+_DARKEST_WHITE = 250
+
 
 def check_palettes(labels: Sequence[Labels]) -> None:
     """Programs that shrink PNG files renumber their palettes, and then one colour has several indices."""
@@ -24,6 +27,25 @@ def check_palettes(labels: Sequence[Labels]) -> None:
                     f"{each.image.name}: colour {show_code(colour, True)} has palette index {index}, but {other_index}"
                     f" in {other.image.name}; save the labels as RGB, or with one palette"
                 )
+
+
+def check_canvas(labels: Labels, unlabelled: Collection[int]) -> None:
+    """Refuse scribbles on a new white picture, whose canvas would be taken for a class."""
+    code, image = max(labels.counts, key=labels.counts.__getitem__), labels.image
+    if code in unlabelled or labels.counts[code] <= _CANVAS_SHARE * sum(labels.counts.values()):
+        return
+    if labels.is_colour or image.palette is not None:
+        colour = unpack_colours(np.array(code)) if labels.is_colour else image.palette.take(code, 0, mode="clip")  # type: ignore[union-attr]
+        is_white = colour.min() >= _DARKEST_WHITE
+    else:
+        is_white = code == image.peak > 1 and image.dtype.itemsize <= 2
+    if is_white and not image.class_names and image.format != geojson.FORMAT:
+        shown = show_code(code, labels.is_colour)
+        raise FileError(
+            f"{image.name}: is mostly white ({shown}), which would be a class. If that is the empty canvas, give"
+            f" --masks in place of --scribbles, with --ignore '{shown}'. If it is a class, list each class as"
+            " VALUE=NAME in --classes"
+        )
 
 
 def _blend_counts(labels: Labels, block: Region) -> dict[int, int]:

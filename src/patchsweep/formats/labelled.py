@@ -1,24 +1,28 @@
 """Images with their labels, from paths or arrays: the one way in for training, feeds and scoring."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from patchsweep.errors import ArgumentError, FileError
+from patchsweep.errors import ArgumentError, FileError, notify
 from patchsweep.formats import lazy
-from patchsweep.formats.classes import Classes, Names, unlabelled_codes
+from patchsweep.formats.channels import matched_by_name, usable_names
+from patchsweep.formats.classes import Classes, Names
 from patchsweep.formats.images import Image, is_grey
+from patchsweep.formats.intensities import Spread, check_fill, judged_by
 from patchsweep.formats.labels import Labels, in_one_coding
 from patchsweep.formats.lazy import Array
 from patchsweep.formats.pairs import open_pairs, pick_labels
 from patchsweep.formats.readers import EVERYTHING
-from patchsweep.formats.readers.stored import Choice
+from patchsweep.formats.readers.choice import Choice
+from patchsweep.formats.turns import Turn
 from patchsweep.geometry import show_shape
 
 MOST_CHANNELS = 1024
+_CROPS_MEASURED = 64
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,16 @@ def training_bytes(like: Array, pixels: int, labelled: int) -> int:
     return pixels * (len(like) * (like.dtype.itemsize + 2) + 8) + labelled * 16
 
 
+def _with_like_channels(images: list[Image]) -> list[Image]:
+    """Images that name their channels get those of the one that names the fewest, in its order."""
+    first = min(filter(usable_names, images), key=lambda image: image.shape[0], default=None)
+    return [(first and matched_by_name(image, first.channel_names, first.name)) or image for image in images]
+
+
+def _dense(pixels: Array) -> Array:
+    return np.ascontiguousarray(pixels) if isinstance(pixels, np.ndarray) else pixels
+
+
 @dataclass(frozen=True)
 class LabelledImages:
     """(C, *S) images, and for each the class index of every pixel: int16, and -1 where it is unlabelled.
@@ -93,11 +107,16 @@ class LabelledImages:
     def load(
         cls, images: Any, scribbles: Any, masks: Any, ignore: Any = None, names: Names = None,
         levels: int | None = None, stack: bool = False, choice: Choice = EVERYTHING, memory: float = math.inf,
-        known: Classes | None = None,
+        known: Classes | None = None, adapt: Callable[[Image], Image] | None = None, axis_codes: str | None = None,
     ) -> Self:  # fmt: skip
-        """Images that have no label file are left out. Classes that are `known` keep their values and names."""
+        """Images that have no label file are left out. Classes that are `known` keep their values and names.
+
+        `adapt` changes each image before its channels are put in the order of the others'. Volumes are turned to
+        `axis_codes`, by default the first one's.
+        """
         pairs = open_pairs(images, pick_labels(scribbles, masks), "image", stack, choice, names, known=known)
-        sources = [pair.image for pair in pairs]
+        sources = _with_like_channels([adapt(pair.image) if adapt else pair.image for pair in pairs])
+        pairs = [replace(pair, image=image) for pair, image in zip(pairs, sources, strict=True)]
         for image in sources:
             if image.rank != sources[0].rank:
                 raise FileError(
@@ -111,7 +130,7 @@ class LabelledImages:
         if sum(training_bytes(like, size, size * (masks is not None)) for like, size in sizes) <= memory:
             pairs = [pair.loaded() for pair in pairs]
         coded = in_one_coding([Labels.read(each, levels) for pair in pairs for each in pair.labels])
-        classes = Classes.find(coded, unlabelled_codes(masks is None, ignore, coded[0].is_colour), names)
+        classes = Classes.find(coded, masks is None, ignore, names)
         classes = classes.named_like(known) if known and names is None else classes
         pixels = [pair.image.measurements() for pair in pairs]
         first = min(range(len(pixels)), key=lambda number: len(pixels[number]))
@@ -119,11 +138,34 @@ class LabelledImages:
         values = ValueRange.of(pixels[first], dtype) if any(each.measured_type != dtype for each in sources) else None
         for number, image in enumerate(sources):
             pixels[number] = with_channels(pixels[number], len(pixels[first]), image.name, reference)
+            check_fill(pairs[number].image)
             if values:
                 values.check(pixels[number], image.measured_type, image.name, reference)
         parts = (lazy.mapped(classes.indices, each.image.rank, each.codes) for each in coded)
         targets = [pair.assembled(parts, -1) for pair in pairs]
+        wanted = axis_codes or next(filter(None, (image.placement.axis_codes for image in sources)), None)
+        for number, image in enumerate(sources):
+            if turn := Turn.between(image.placement.axis_codes, wanted, image.rank):
+                sources[number] = image.turned(turn)
+                pixels[number], targets[number] = (_dense(turn.of(each[number])) for each in (pixels, targets))
         return cls(pixels, targets, classes.as_levels(levels) if levels else classes, sources)
+
+    def spread(self, held: Self) -> Spread | None:
+        """Of the images' values, with those of the crops that are `held` of large ones."""
+        pairs = zip(self.images, self.sources, strict=True)
+        each = [Spread.of(judged_by(source) if isinstance(own, lazy.Lazy) else own) for own, source in pairs]
+        known = [
+            (source, own) for source, own in zip(self.sources, each, strict=True) if own and source.dtype != np.uint8
+        ]
+        for source, own in known:
+            if not (known[0][1].suits(own) or own.suits(known[0][1])):
+                notify(
+                    f"{source.name}: has values {own}, but {known[0][0].name} has values {known[0][1]}; a model learns"
+                    " best from images on one scale"
+                )
+                break
+        crops = [] if held.are_whole else held.images[:: len(held.images) // _CROPS_MEASURED + 1]
+        return Spread.joined([*each, *map(Spread.of, crops)])
 
     @property
     def peak(self) -> float:

@@ -15,6 +15,7 @@ from patchsweep.formats.lazy import Array
 
 MOST_CLASSES, MOST_LEVELS = 1000, 255
 _CHUNK, _MOST_VALUES, _NO_DATA = 1 << 18, 1 << 17, -(1 << 31)
+_ROUNDING = 1e-3  # by which a label that went through floating point may miss its whole number
 
 
 def pack_colours(rgb: np.ndarray) -> np.ndarray:
@@ -86,14 +87,19 @@ class Labels:
             hint = "; if those are slices, add --axes ZYX" * (image.rank == 2)
             raise FileError(f"{image.name}: has {kind}, but labels have one channel or are 8-bit RGB{hint}")
         codes = lazy.mapped(pack_colours if is_colour else functools.partial(_whole_numbers, image), rank, pixels)
+        if image.valid is not None and not is_colour and not image.has_alpha:
+            codes = lazy.mapped(
+                lambda own, valid: np.where(valid[0] == 0, np.int32(_NO_DATA), own), rank, codes, image.valid
+            )
         return cls(image, codes, is_colour, count_values(codes, image.name))
 
     @property
     def nodata(self) -> list[int]:
         """The code of the pixels that its file declares to have no data, if it declares any."""
         nodata = self.image.nodata
-        code = _NO_DATA if nodata is None or not abs(nodata) < 2**31 or nodata % 1 else int(nodata)
-        return [code] * (nodata is not None and not self.is_colour and code in self.counts)
+        is_code = nodata is not None and abs(nodata) < 2**31 and not nodata % 1 and not self.is_colour
+        codes = [int(nodata or 0), _NO_DATA] if is_code else [_NO_DATA]
+        return [code for code in codes if code in self.counts]
 
     def _recoded(self, recode: Callable[[np.ndarray], np.ndarray], is_colour: bool) -> "Labels":
         pairs = zip(recode(np.array([*self.counts])).tolist(), self.counts.values(), strict=True)
@@ -167,12 +173,15 @@ def _levels(image: Image, levels: int) -> Any:
 def _whole_numbers(image: Image, stored: np.ndarray) -> np.ndarray:
     if (values := stored[0]).dtype.kind != "f":
         return values.astype(np.uint8) if values.dtype == bool else values
-    fractional = ~(abs(values) < 2**31) | (values != values.round())
+    # A file that stores floats as scaled integers is off by up to half a step.
+    tolerance = _ROUNDING + (image.rounding / 2 if image.rounding < 0.5 else 0)
+    with np.errstate(invalid="ignore"):
+        fractional = ~(abs(values) < 2**31) | (abs(values - values.round()) > tolerance)
     with np.errstate(over="ignore"):
         wrong = fractional if image.nodata is None else fractional & (values != image.nodata) & ~np.isnan(values)
     if wrong.any():
         raise FileError(f"{image.name}: has the value {values[wrong][0]}, but labels are whole numbers")
-    return np.where(fractional, _NO_DATA, values).astype(np.int32)
+    return np.where(fractional, _NO_DATA, values.round()).astype(np.int32)
 
 
 def in_one_coding(labels: Sequence[Labels]) -> list[Labels]:

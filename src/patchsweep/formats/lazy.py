@@ -242,5 +242,6 @@ def sample(pixels: Array) -> np.ndarray:
     size = pixels.shape[1:]
     window = (1,) * (len(size) - 2) + tuple(min(side, math.isqrt(_WINDOW_PIXELS)) for side in size[-2:])
     shares = np.random.default_rng(0).random((_SAMPLED_WINDOWS, len(size)))
+    shares[:2] = [[0], [1]]  # a raster's empty margin shows in its corners
     corners = (shares * minus(size, window)).round().astype(int).tolist()
     return np.hstack([pixels[Region.of(window, corner).index].reshape(len(pixels), -1) for corner in sorted(corners)])

@@ -8,15 +8,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from patchsweep.errors import ArgumentError, FileError
-from patchsweep.formats import files, lazy
+from patchsweep.errors import ArgumentError, FileError, notify, some_of
+from patchsweep.formats import files, lazy, numbering
+from patchsweep.formats.alignment import label_axes, on_grid_of
 from patchsweep.formats.classes import Classes, Names, parse_names
-from patchsweep.formats.geojson import Annotations, class_values
+from patchsweep.formats.geojson import Annotations, class_values, for_training
 from patchsweep.formats.images import Image
 from patchsweep.formats.labels import unpack_colours
 from patchsweep.formats.lazy import Array
-from patchsweep.formats.readers import as_images, holds_a_stack, open_slices, stored_axes
-from patchsweep.formats.readers.stored import Choice
+from patchsweep.formats.names import plain
+from patchsweep.formats.readers import as_images, holds_a_stack, open_slices
+from patchsweep.formats.readers.choice import Choice
 
 
 def pick_labels(scribbles: Any, masks: Any) -> Any:
@@ -90,42 +92,21 @@ def _rank(image: Any, labels: Any) -> int:
     return 3 if len(shape) == 4 or (len(shape) == 3 and is_stack) else 2
 
 
-def _label_axes(path: Path, image: Image, axes: str | None) -> str | None:
-    """Labels have their image's axes without its channels. That names the axes of a stack that was saved with none."""
-    stored, has_times = stored_axes(path), "_t" in image.tag
-    own = (axes or "T" * has_times + "ZYX"[-image.rank :]).replace("C", "")
-    is_unnamed = "?" in stored or (has_times and "T" not in stored and "S" not in stored) or image.format == "NumPy"
-    return own if len(own) == len(stored) > 2 and (axes or is_unnamed) else None
-
-
 def labels_for(images: list[Image], labels: Any, name: str, choice: Choice) -> list[Image]:
     """The label image of each of a file's images. One that was picked from several may have labels of its own."""
     first = images[0]
-    axes = _label_axes(Path(labels), first, choice.axes) if _is_path(labels) else None
+    axes = label_axes(Path(labels), first, choice.axes) if _is_path(labels) else None
     found = as_images(labels, name, 2 if len(_shape(labels)) == 2 else first.rank, Choice(axes))
     for option in ("series", "time"):
         if getattr(choice, option) is not None and len({getattr(each, option) for each in found}) > 1:
             found = [each for each in found if getattr(each, option) == getattr(choice, option)]
     if len(found) != len(images):
         counts = f"{len(found)} time point(s) or series, but {first.name.partition(', ')[0]} has {len(images)}"
-        raise FileError(f"{labels if _is_path(labels) else name}: has {counts}; choose one with --time or --series")
+        remedy = "choose one with --time or --series"
+        if first.file_axes and "T" in (axes := first.file_axes.read_as) and "C" not in axes:
+            remedy += f", or add --axes {axes.replace('T', 'C')} if they are channels"
+        raise FileError(f"{labels if _is_path(labels) else name}: has {counts}; {remedy}")
     return found
-
-
-def _on_grid_of(image: Image, labels: Image) -> Image:
-    """Labels that were drawn at full resolution serve a coarser level too."""
-    if labels.shape[1:] == image.shape[1:]:
-        _check_same_place(image, labels)
-    elif labels.shape[1:] == image.grid.size:
-        _check_same_place(image.pyramid[0] if image.pyramid else labels, labels)
-        return labels.with_pixels(lambda pixels: image.grid.sampled(pixels, image.shape[1:]))
-    check_same_size(image, labels)
-    return labels
-
-
-def _check_same_place(image: Image, labels: Image) -> None:
-    if words := labels.placement.difference(image.placement, image.shape[1:]):
-        raise FileError(f"{labels.name}: has {words[0]}, but {image.name} has {words[1]}; resample it onto the image")
 
 
 @dataclass(frozen=True)
@@ -140,26 +121,29 @@ class Pair:
     def each(cls, images: list[Image], labels: Any, name: str, choice: Choice) -> list[Self]:
         """For the images of one file, from a path, an Image or an array. `name` is for messages about an array."""
         if _is_folder(labels):
-            return [cls._by_slice(image, open_slices(Path(labels)), str(labels)) for image in images]
-        return [*map(cls._of, images, labels_for(images, labels, name, choice))]
+            return [cls._by_slice(image, open_slices(Path(labels)), str(labels), choice) for image in images]
+        found = labels_for(images, labels, name, choice)
+        return [cls._of(image, own, choice) for image, own in zip(images, found, strict=True)]
 
     @classmethod
-    def _of(cls, image: Image, labels: Image) -> Self:
+    def _of(cls, image: Image, labels: Image, choice: Choice) -> Self:
         if labels.slice_files and image.slice_files:
-            return cls._by_slice(image, [*map(labels.slice, range(labels.shape[1]))], labels.name)
+            return cls._by_slice(image, [*map(labels.slice, range(labels.shape[1]))], labels.name, choice)
         if image.rank > labels.rank and image.shape[1] == 1:
-            return cls._by_slice(image, [labels], labels.name)
+            return cls._by_slice(image, [labels], labels.name, choice)
         if image.rank != labels.rank:
             image, labels = image.as_plane(), labels.as_plane() if labels.shape[1] == 3 else labels
-        return cls(image, [_on_grid_of(image, labels)])
+        return cls(image, [on_grid_of(image, labels, choice)])
 
     @classmethod
-    def _by_slice(cls, image: Image, labels: list[Image], folder: str) -> Self:
+    def _by_slice(cls, image: Image, labels: list[Image], folder: str, choice: Choice) -> Self:
         if image.rank != 3:
             raise FileError(f"{image.name}: is a 2D image, but {folder} is read as the slices of a volume")
         numbers, depth = {files.key(path): z for z, path in enumerate(image.slice_files)}, image.shape[1]
-        slices: list[Any] = [numbers.get(files.key(Path(each.name))) for each in labels]
+        paths = [Path(each.name) for each in labels]
+        slices: list[Any] = [numbers.get(files.key(path)) for path in paths]
         if set(slices) == {None} and len(labels) == depth:
+            numbering.check_same_order(image.slice_files, paths) if numbers else numbering.tell_gaps(folder, paths)
             slices = [*range(depth)]
         elif not numbers:
             raise FileError(
@@ -167,11 +151,10 @@ class Pair:
                 " save the labels as one stack, or the image as a folder with the same stems"
             )
         elif None in slices:
-            lone = Path(labels[slices.index(None)].name)
+            lone = paths[slices.index(None)]
             raise FileError(f"{lone}: there is no slice named {files.stem(lone)} in {image.name}")
-        for z, each in zip(slices, labels, strict=True):
-            check_same_size(image.slice(z), each)
-        return cls(image, labels, slices)
+        planes = (image.slice(z) for z in slices)
+        return cls(image, [on_grid_of(plane, each, choice) for plane, each in zip(planes, labels, strict=True)], slices)
 
     def loaded(self) -> Self:
         return replace(self, image=self.image.loaded(), labels=[each.loaded() for each in self.labels])
@@ -199,7 +182,11 @@ def _shape_values(
         return class_values(annotations, {name: value for value, name in numbered}, adds=False)
     known = {name: value for image in predictions for value, name in image.class_names.items()}
     known |= dict(zip(earlier.names, earlier.values, strict=True)) if earlier and not earlier.is_colour else {}
-    is_named = any(label in known for each in annotations for label in each.labels())
+    is_named = any(
+        plain(str(label)) in {*map(plain, known)} and isinstance(label, str)
+        for each in annotations
+        for label in each.labels()
+    )
     values = class_values(annotations, known if is_named else {}, adds=True)
     for image in predictions if not is_named and any(isinstance(label, str) for label in values) else ():
         if max(part.max() for part in lazy.parts(image.pixels, image.rank)) != len(values):
@@ -207,9 +194,11 @@ def _shape_values(
     return values
 
 
-def _drawn(annotations: Annotations, image: Image, values: Mapping[str | int, int], in_colour: bool) -> Pair:
+def _drawn(
+    annotations: Annotations, image: Image, values: Mapping[str | int, int], in_colour: bool, choice: Choice
+) -> Pair:
     image = image if any(shape.z for shape in annotations.shapes) or image.shape[1] > 4 else image.as_plane()
-    labels = annotations.drawn_on(image, values)
+    labels = annotations.drawn_on(image, values, choice.orientation)
     if in_colour:
         labels = labels.with_pixels(
             lambda codes: lazy.mapped(lambda c: unpack_colours(c[0].astype(int)), image.rank, codes)
@@ -223,7 +212,7 @@ def pairs_of(
 ) -> list[Pair]:  # fmt: skip
     """From the images of each file, with their labels and a name for labels that are an array."""
     paths = {n: Path(own) for n, (_, own, _) in enumerate(sources) if _is_path(own) and files.is_shapes(Path(own))}
-    shapes = {number: Annotations.read(path) for number, path in paths.items()}
+    shapes = dict(zip(paths, for_training([*map(Annotations.read, paths.values())]), strict=True))
     predictions = [image for number in shapes for image in sources[number][0]] * are_predictions
     values, pairs = _shape_values([*shapes.values()], names, predictions, known) if shapes else {}, []
     for number, (images, labels, name) in enumerate(sources):
@@ -232,7 +221,10 @@ def pairs_of(
         elif len({image.series for image in images}) > 1:
             raise FileError(f"{labels}: does not say which series it is for; choose one with --series")
         else:
-            pairs += [_drawn(shapes[number], each, values, are_predictions and each.shape[0] == 3) for each in images]
+            if choice.time is None:
+                shapes[number].check_times(images)
+            in_colour = are_predictions and images[0].shape[0] == 3
+            pairs += [_drawn(shapes[number], each, values, in_colour, choice) for each in images]
     return pairs
 
 
@@ -241,19 +233,19 @@ def open_pairs(
     are_predictions: bool = False, known: Classes | None = None,
 ) -> list[Pair]:  # fmt: skip
     """Images that have no label file are left out."""
-    paired = [(n, *both) for n, both in enumerate(pair_sources(images, labels, what, stack)) if both[1] is not None]
+    sources = pair_sources(images, labels, what, stack)
+    files.by_stem([path for path, _ in sources] if _is_folder(images) else [])  # which refuses two images of one stem
+    tell_passed_over(images, labels, sources)
+    if left_out := [path.name for path, own in sources if own is None]:
+        notify(f"{images}: left out {len(left_out):,} {what}(s) with no label file: {some_of(left_out)}")
+    paired = [(n, *both) for n, both in enumerate(sources) if both[1] is not None]
     opened = [(as_images(each, f"{what} {n}", _rank(each, own), choice), own, f"labels {n}") for n, each, own in paired]
     return pairs_of(opened, choice, names, are_predictions, known)
 
 
-def check_same_size(image: Image, labels: Image) -> None:
-    if image.shape[1:] != labels.shape[1:]:
-        order = "; arrays are channel first" if labels.shape[1:] == image.shape[:-1] else ""
-        if image.rank != labels.rank and image.shape[-2:] == labels.shape[-2:]:
-            order = "; a volume's labels have all of its slices, or are a folder with some of them"
-            order = "; if both are stacks, add --axes ZYX" if labels.shape[1:] == image.shape else order
-        if level := next((each.level for each in image.pyramid if each.shape[1:] == labels.shape[1:]), None):
-            order = f"; --level {level} has that size"
-        raise FileError(
-            f"{labels.name}: has {labels.describe_size()}, but {image.name} has {image.describe_size()}{order}"
-        )
+def tell_passed_over(images: Any, labels: Any, sources: Sequence[tuple[Any, Any]], *outputs: Path) -> None:
+    """Name what else the folders of some paired sources hold. A folder of slices does so when it is opened."""
+    used = [Path(each) for pair in sources for each in pair if _is_path(each)]
+    for folder in (images, labels)[: 1 + _is_folder(images)]:  # one image may be picked against a folder of labels
+        if _is_folder(folder) and Path(folder) not in used:
+            files.tell_passed_over(folder, used, images, labels, *outputs)

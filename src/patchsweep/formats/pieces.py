@@ -8,7 +8,7 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from patchsweep.formats import files
+from patchsweep.formats import atomic
 from patchsweep.formats.lazy import Lazy
 from patchsweep.geometry import Region, Shape, shrunk
 
@@ -38,7 +38,7 @@ class Pieces:
         return self.stem.with_name(f"{self.stem.name}.{'-'.join(map(str, block.start[-len(self.block) :]))}")
 
     def put(self, block: Region, values: np.ndarray | None) -> Path:
-        partial = files.partial_of(self._file(block))  # on a cluster, two workers may be given the same block
+        partial = atomic.partial_of(self._file(block))  # on a cluster, two workers may be given the same block
         with partial.open("wb") as file:
             if values is not None:
                 offsets = [file.seek(8 * (math.prod(shrunk(values.shape, self._piece)) + 1))]

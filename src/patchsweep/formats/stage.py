@@ -1,33 +1,19 @@
 """The hidden folder in which an output's finished blocks wait, and the lock that gives the output to one run."""
 
 import contextlib
-import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
-
-from patchsweep.errors import FileError
-from patchsweep.formats import files
+from patchsweep.formats import atomic
+from patchsweep.formats.atomic import hashed, hidden
 from patchsweep.geometry import Region
-
-_PATIENCE = 3  # seconds, enough for another run to finish a small image
-
-
-def _hashed(value: Any) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
-
-
-def _hidden(output: Path, ending: str) -> Path:
-    name = output.name if len(output.name.encode(errors="replace")) < 200 else _hashed(output.name)
-    return output.absolute().with_name(f".{name}.{ending}")
 
 
 def is_unfinished(output: Path) -> bool:
-    return _hidden(output, "unfinished").exists() or _hidden(output, "lock").exists()
+    return hidden(output, "unfinished").exists() or hidden(output, "lock").exists()
 
 
 @dataclass(frozen=True)
@@ -55,16 +41,17 @@ class Claim:
     """The right to write an output. Blocks of any other `run` are dropped when this one first needs a stage."""
 
     def __init__(self, output: Path, run: Any) -> None:
-        self._root = _hidden(output, "unfinished")
-        self._own, self.found_other = self._root / _hashed(run), False
+        self._root = hidden(output, "unfinished")
+        self._own, self.found_other = self._root / hashed(run), False
+        self.follows_a_kill = is_unfinished(output)
 
     def stage(self, image: str, *layout: Any) -> Stage:
         """For one image in one `layout` of blocks."""
-        folder = self._own / f"image{image}" / _hashed(layout)
+        folder = self._own / f"image{image}" / hashed(layout)
         for parent, kept in ((self._root, self._own), (folder.parent, folder)):
             for stale in [each for each in parent.glob("*") if each != kept]:
                 self.found_other = True
-                files.remove(stale)
+                atomic.remove(stale)
         folder.mkdir(parents=True, exist_ok=True)
         return Stage(folder)
 
@@ -75,25 +62,12 @@ class Claim:
     @classmethod
     @contextlib.contextmanager
     def on(cls, output: Path, run: Any) -> Iterator[Self]:
-        """Finished blocks outlive a failure. The system frees the lock however the run ends."""
-        claim, lock = cls(output, run), _hidden(output, "lock")
-        made = [parent for parent in lock.parents if not parent.exists()]
-        with files.failing_to_write(output), contextlib.ExitStack() as stack:
-            stack.callback(_remove_empty, made)
-            try:
-                stack.enter_context(filelock.FileLock(lock, _PATIENCE))
-            except filelock.Timeout:
-                raise FileError(f"{output}: another run is writing it; let that one finish, or stop it") from None
-            stack.callback(files.remove, lock)
+        """Finished blocks outlive a failure."""
+        claim = cls(output, run)
+        with atomic.locked(output):
             try:
                 yield claim
             except BaseException:
-                files.remove(claim.scratch() if any(claim._root.glob("*/*/*/*.done")) else claim._root)
+                atomic.remove(claim.scratch() if any(claim._root.glob("*/*/*/*.done")) else claim._root)
                 raise
-            files.remove(claim._root)
-
-
-def _remove_empty(folders: Iterable[Path]) -> None:
-    with contextlib.suppress(OSError):
-        for folder in folders:
-            folder.rmdir()
+            atomic.remove(claim._root)

@@ -7,10 +7,13 @@ import numpy as np
 
 from patchsweep.errors import FileError
 from patchsweep.formats import files, lazy
-from patchsweep.formats.geojson import Annotations
+from patchsweep.formats.alignment import facing_as, label_axes, with_channels_merged
+from patchsweep.formats.geojson import Annotations, for_training
 from patchsweep.formats.images import Image
 from patchsweep.formats.lazy import Array
+from patchsweep.formats.placement import Grid
 from patchsweep.formats.readers import open_images
+from patchsweep.formats.readers.choice import Choice
 from patchsweep.geometry import ceil_div, show_shape
 
 TISSUE = "tissue"
@@ -37,15 +40,18 @@ def _tissue(image: Image) -> np.ndarray:
     return ndimage.maximum_filter((darkest < glass - _DARKER) & is_scanned, 2 * _MARGIN + 1)
 
 
-def _from_file(path: Path, image: Image) -> Array:
-    found = open_images(path)
+def _from_file(path: Path, image: Image, choice: Choice) -> Array:
+    found = open_images(path, Choice(None if files.is_folder(path) else label_axes(path, image, choice.axes)))
     own = (
         found if len(found) == 1 else [each for each in found if (each.series, each.time) == (image.series, image.time)]
     )
     if not own or own[0].rank != image.rank:
         raise FileError(f"{path}: has no mask with the axes of {image.name}")
-    mask, size, full = own[0], np.array(own[0].shape[1:]), np.array(image.grid.size)
-    if ((full / (size + 1))[-2:].max() > (full / np.maximum(size - 1, 1e-9))[-2:].min()) or mask.is_lossy:
+    mask = facing_as(image, with_channels_merged(image, own[0]), choice)
+    if image.canvas and not mask.has_proportions(image.grid.size) and mask.has_proportions(image.canvas.shape):
+        scanned = Grid(image.canvas.shape, (1, 1), tuple(-start for start in image.canvas.start))
+        mask = mask.with_pixels(lambda pixels: scanned.sampled(pixels, image.grid.size))
+    if not mask.has_proportions(image.grid.size) or mask.is_lossy:
         cause = (
             "is lossy"
             if mask.is_lossy
@@ -63,8 +69,11 @@ def _from_file(path: Path, image: Image) -> Array:
     return lazy.mapped(is_set, mask.rank, mask.pixels)
 
 
-def mask_of(where: Path, image: Image) -> Array:
+def mask_of(where: Path, image: Image, choice: Choice) -> Array:
     """A lazy boolean array of the image's size."""
     if files.is_shapes(where):
-        return lazy.mapped(lambda part: part[0] > 0, image.rank, Annotations.read(where).drawn_on(image, None).pixels)
-    return image.grid.sampled(_tissue(image) if is_tissue(where) else _from_file(where, image), image.shape[1:])
+        [shapes] = for_training([Annotations.read(where)])
+        return lazy.mapped(
+            lambda part: part[0] > 0, image.rank, shapes.drawn_on(image, None, choice.orientation).pixels
+        )
+    return image.grid.sampled(_tissue(image) if is_tissue(where) else _from_file(where, image, choice), image.shape[1:])

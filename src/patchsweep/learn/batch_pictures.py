@@ -14,6 +14,7 @@ from patchsweep.feeds.records import RecordFeed
 from patchsweep.feeds.regions import RegionBatch, RegionFeed
 from patchsweep.formats import files, writers
 from patchsweep.formats.boxes import BoxDataset, NotBoxes
+from patchsweep.formats.guard import Guard
 from patchsweep.formats.records import Records
 from patchsweep.geometry import ceil_div
 from patchsweep.learn.previews import displayed, distinct_colours
@@ -68,12 +69,19 @@ def _regions(feed: RegionFeed, batch: RegionBatch) -> np.ndarray:
     return _sheet(pictures, [feed.dataset[n].image.name + ", flipped" * flipped for n, flipped in named], 2)
 
 
+def _sources_of(feed: PatchFeed | RecordFeed | RegionFeed) -> Any:
+    if isinstance(feed, RegionFeed):
+        images = [item.image for item in feed.dataset]
+        return [images, [*{image.parent for image in images}]]
+    return feed.records if isinstance(feed, RecordFeed) else feed.paths
+
+
 def draw_batch(feed: Any, out: files.PathLike | None, overwrite: bool) -> np.ndarray:
     if not isinstance(feed, PatchFeed | RecordFeed | RegionFeed):
         raise ArgumentError(f"feed must be a PatchFeed, a RecordFeed or a RegionFeed, not a {type(feed).__name__}")
     if out is not None:
         writers.check_format(out := Path(out), np.dtype(np.uint8))
-        files.refuse_to_replace(out, overwrite or writers.read_note(out) == _NOTE)
+        writers.check_picture(out, _NOTE, Guard(overwrite, _sources_of(feed)))
     batch: Any = [tensor.cpu() for tensor in feed.peek()]
     if isinstance(feed, RegionFeed):
         picture = _regions(feed, RegionBatch(*batch))
@@ -84,8 +92,7 @@ def draw_batch(feed: Any, out: files.PathLike | None, overwrite: bool) -> np.nda
         captions = [names[label] for label in (labels.argmax(1) if labels.ndim == 2 else labels)]
         picture = _small_images(images, captions, isinstance(feed, PatchFeed))
     if out is not None:
-        with files.writing(Path(out)) as (partial,):
-            writers.write_picture(partial, picture, _NOTE)
+        writers.save_picture(Path(out), picture, _NOTE)
     return picture
 
 

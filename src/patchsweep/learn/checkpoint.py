@@ -1,5 +1,6 @@
 """Everything that a run needs to go on exactly, in one safetensors file."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from patchsweep.formats import files
+from patchsweep.errors import FileError
+from patchsweep.formats import atomic, files
 from patchsweep.learn.model_file import checksum
 
 FORMAT_VERSION = 1
@@ -20,8 +22,15 @@ def write(path: Path, progress: dict[str, Any], tensors: dict[str, Tensor]) -> N
         name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
     }
     description = {"format_version": FORMAT_VERSION, "progress": progress, "checksum": checksum(progress, copies)}
-    with files.writing(path) as (partial,):
+    with atomic.writing(path) as (partial,):
         partial.write_bytes(safetensors.torch.save(copies, {_KEY: json.dumps(description)}))
+
+
+def remove_if_of(path: Path, run: str) -> None:
+    """A run that is killed just after saving its model leaves its checkpoint."""
+    with contextlib.suppress(FileError):
+        if read(path)[0].get("run") == run:
+            path.unlink()
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -12,13 +12,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from patchsweep.errors import ArgumentError, Error, FileError, LayerError
+from patchsweep.errors import ArgumentError, LayerError
 from patchsweep.formats import files, lazy, torch7
 from patchsweep.formats.classes import Classes, Names, parse_names
+from patchsweep.formats.guard import Guard
 from patchsweep.formats.labels import MOST_CLASSES
 from patchsweep.formats.lazy import Array
 from patchsweep.formats.torch7.branches import read_branches
 from patchsweep.formats.torch7.layers import Translator
+from patchsweep.formats.weights import refuse_other_weights
 from patchsweep.geometry import Shape, show_shape
 from patchsweep.graph.builder import BATCH
 from patchsweep.graph.capture import first_convolution
@@ -26,12 +28,14 @@ from patchsweep.graph.edits import up_to_layer
 from patchsweep.graph.sources import tensors_in
 from patchsweep.graph.table import MOST_VALUES, Graph, Node, Window
 from patchsweep.learn import model_file
+from patchsweep.learn.isolation import plain_modes
 from patchsweep.learn.model import Model
-from patchsweep.learn.networks import capture_for_model, names_a_file, resolve_network
+from patchsweep.learn.networks import capture_for_model, names_a_file, resolve_network, source_files
 from patchsweep.learn.statistics import make_preprocess, read_statistic
 from patchsweep.preprocess import Preprocess, listed_scales, scale_factors
 
 
+@plain_modes()
 def convert(
     source: Any,
     patch: Any = None,
@@ -67,11 +71,10 @@ def convert(
     (16, 9, 7)
     """
     if out is not None:
-        files.refuse_to_replace(Path(out), overwrite=True)
+        Guard(overwrite, source_files([source, mean, std]), fit).check_place(Path(out))
     plain, skip = Preprocess(colour=colour, recipe=recipe, peak=peak), _listed(skip)
     if isinstance(source, os.PathLike) or (isinstance(source, str) and names_a_file(source)):
-        if out is not None and Path(out).resolve() == Path(source).resolve():
-            raise FileError(f"{out}: the model would replace the network that it comes from; choose another name")
+        refuse_other_weights(Path(source))
         graphs = _from_torch7(Path(source), patch, plain, branch, skip, len(listed_scales(scales)))
     elif branch is not None or skip:
         raise ArgumentError("branch and skip are for Torch7 files")
@@ -91,12 +94,13 @@ def convert(
         )
     model = Model(tuple(graphs), make_preprocess(plain, mean, std, None, factors, channels), factors)
     if fit is not None:
-        found = (model.pixels_of(image) for path in files.list_images(fit) for image in model.images_of(path))
+        files.tell_passed_over(fit, paths := files.list_images(fit))
+        found = (model.prepared(image).pixels for path in paths for image in model.images_of(path))
         images = (image for each in found for image in _of_rank(each, len(factors[0])))
         model = replace(model, preprocess=make_preprocess(plain, mean, std, images, factors, channels))
     # As read from a file, the branches hold their equal weights once.
     model = Model(**model_file.parts_of(*model_file.describe(_with_classes(model, classes).parts())))
-    if out is not None and (overwrite or not _is_saved(model, Path(out))):
+    if out is not None:
         model.save(out, overwrite)
     return model
 
@@ -112,13 +116,6 @@ def _listed(names: str | Sequence[Any]) -> list[str]:
     return [
         name for each in ([names] if isinstance(names, str) else names) for name in str(each).replace(",", " ").split()
     ]
-
-
-def _is_saved(model: Model, path: Path) -> bool:
-    try:
-        return Model.load(path).checksum == model.checksum
-    except Error:
-        return False
 
 
 def _refuse_giant_maps(net: nn.Module, channels: int, patch: Shape) -> None:
@@ -178,7 +175,7 @@ def _with_classes(model: Model, names: Names) -> Model:
     if len(by_value) != count or count > MOST_CLASSES or not 0 <= min(by_value) <= max(by_value) < 65535:
         raise ArgumentError(f"classes must name each of the network's {count} outputs, with values from 0 to 65534")
     point, order = Window.of((1,) * len(last.size)), np.argsort([*by_value])
-    weight = torch.eye(count)[order].repeat(1, len(model.scales)) / len(model.scales)
+    weight = torch.eye(count, dtype=torch.float32)[order].repeat(1, len(model.scales)) / len(model.scales)
     tensors = {"weight": weight.view(*weight.shape, *last.size)}
     nodes = [Node("input", "the features", (), weight.shape[1], last.size, point)]
     nodes.append(Node("conv", "the mean over scales", (0,), count, last.size, point, {"groups": 1}, tensors))

@@ -10,6 +10,7 @@ from skimage.filters import gaussian
 from skimage.morphology import isotropic_dilation, isotropic_erosion
 
 from patchsweep.formats import files, writers
+from patchsweep.formats.guard import Guard
 from patchsweep.learn import previews
 from patchsweep.learn.metrics import Score, evaluate
 from patchsweep.learn.progress import Observer
@@ -63,7 +64,7 @@ def demo(out: files.PathLike = "patchsweep-demo", overwrite: bool = False, obser
     out, rng = Path(out), np.random.default_rng(0)
     paths = [out / f"{name}.png" for name in ("demo", "first", "first-scribbles", "second", "second-truth")]
     for path in paths:
-        files.refuse_to_replace(path, overwrite or writers.read_note(path) == _NOTE)
+        writers.check_picture(path, _NOTE, Guard(overwrite))
     (first, first_truth), (second, truth) = _scene(0, rng), _scene(1, rng)
     scribbles = _scribble(first_truth, rng)
     saved = out / "model.safetensors"
@@ -90,7 +91,6 @@ def demo(out: files.PathLike = "patchsweep-demo", overwrite: bool = False, obser
         ),
     }
     pictures = previews.side_by_side(panels, classes), first, scribbles, second, truth
-    with files.writing(*paths) as partials:
-        for partial, picture in zip(partials, pictures, strict=True):
-            writers.write_picture(partial, picture, _NOTE)
+    for path, picture in zip(paths, pictures, strict=True):
+        writers.save_picture(path, picture, _NOTE)
     return Demo(score, speed, paths[0])

@@ -8,16 +8,31 @@ from typing import Any
 import numpy as np
 
 from patchsweep.errors import FileError
-from patchsweep.formats import files, lazy
+from patchsweep.formats import companions, files, lazy
 from patchsweep.formats.geojson import Annotations
 from patchsweep.formats.images import Image
 from patchsweep.formats.labels import Labels, show_code
 from patchsweep.formats.readers import open_images
-from patchsweep.formats.readers.stored import Choice
+from patchsweep.formats.readers.choice import Choice
 from patchsweep.geometry import show_shape
 
 _MOST_CLASSES_SHOWN, _MOST_COUNTED = 32, 1 << 31
-_DATA_SETS = ("", ".bin", ".gz", ".idx", ".json", ".npy", ".npz", ".t7", ".txt", ".xml", ".yaml", ".yml")
+_DATA_SETS = (
+    "",
+    ".bin",
+    ".gz",
+    ".idx",
+    ".json",
+    ".npy",
+    ".npz",
+    ".t7",
+    ".txt",
+    ".xml",
+    ".yaml",
+    ".yml",
+    ".tar",
+    ".tgz",
+)
 
 
 def _as_labels(image: Image, sample: np.ndarray) -> dict[str, Any]:
@@ -47,9 +62,12 @@ def _image(images: list[Image]) -> dict[str, Any]:
         "missing": seen.size > known.size and f"{1 - known.size / seen.size:.1%}",
         "nodata": image.nodata is not None and str(image.nodata),
         "channels": [*image.channel_names],
-        "palette": image.palette is not None and f"{len(image.palette)} colours",
+        "palette": image.palette is not None
+        and f"{len(image.palette)} colours" + ", for display only" * image.is_palette_a_lut,
         "alpha": image.has_alpha,
         "orientation": image.orientation != 1 and image.orientation,
+        "scanned part at": image.canvas and [-start for start in image.canvas.start],
+        "anatomical orientation": image.placement.axis_codes,
         "levels": [show_shape(level.shape[1:]) for level in image.pyramid],
         "series": len(series) > 1 and [show_shape(each.shape) for each in series.values()],
         "time points": (times := sum(each.series == image.series for each in images)) > 1 and times,
@@ -82,6 +100,8 @@ def _model(path: Path) -> dict[str, Any]:
         "patch": show_shape(model.patch),
         "scales": [*map(show_shape, model.scales)],
         "channels": model.preprocess.colour or len(model.preprocess.mean[0]),
+        "channel names": model.training.get("channel_names"),
+        "anatomical orientation": model.training.get("axis_codes"),
         "picks the channels": model.training.get("channels"),
         "trained on": values and f"{values.dtype} values up to {values.peak:g}",
         "pixel size": sizes and "x".join(f"{each[1]:.3g}" for each in sizes if each) + " um",
@@ -132,14 +152,12 @@ def files_to_describe(source: Path, stack: bool, is_image: bool) -> list[Path]:
     if files.is_folder(source):
         with contextlib.suppress(FileError):
             found = files.list_labels(source, source.parent) if not is_image else files.list_images(source)
-            others = {*source.iterdir()} - {
-                *found,
-                source / "previews",
-                source / "probabilities",
-                source / "uncertainty",
-            }
+            others = {*source.iterdir()} - {*found, *(source / name for name in files.RESULT_FOLDERS)}
+            others -= {file for path in found for file in companions.of(path)} | {*source.glob("*.aux.xml")}
             holds_others = any(files.suffix(file) in _DATA_SETS and file.name[0] != "." for file in others)
             if is_image or stack or not (holds_others or files.suffix(found[0]) in (".npy", ".json")):
+                if not stack:
+                    files.tell_passed_over(source, found)
                 return [source] if stack else found
         return []
     if files.suffix(source) == ".npy" and not is_image:
@@ -148,4 +166,5 @@ def files_to_describe(source: Path, stack: bool, is_image: bool) -> list[Path]:
         return []
     if files.is_shapes(source):
         return [source] * (not _holds_boxes(source))
-    return [source] * (source.is_dir() or files.suffix(source) in files.IMAGE_SUFFIXES or _is_model(source))
+    is_data_set = files.suffix(source) in _DATA_SETS or "ubyte" in source.name
+    return [source] * (source.is_dir() or _is_model(source) or not is_data_set)

@@ -10,6 +10,7 @@ import numpy as np
 
 from patchsweep.errors import FileError, LayerError, extra
 from patchsweep.formats import files
+from patchsweep.formats.guard import Guard
 from patchsweep.geometry import Shape, minus
 from patchsweep.graph.dense import rewrite
 from patchsweep.graph.growth import with_folded_norms
@@ -80,11 +81,24 @@ def _swept(op: Writer, x: str, graph: Graph) -> str:
     return op("Slice", x, [0] * len(lost), size, range(2, 2 + len(lost))) if graph.unit else x
 
 
-def _answers(op: Writer, model: Model, graphs: tuple[Graph, ...], gives_classes: bool) -> dict[str, tuple[int, Any]]:
+def _on_eight_bits(op: Writer, x: str, rank: int) -> str:
+    """Each image from 0 to 255. The input is float32 whatever its type was, so its values must tell which that was."""
+    axes, known = range(1, rank + 2), op("Where", _is_missing(op, x), 0.0, x)
+    peak = op("ReduceMax", known, axes)
+    is_whole = op("Equal", op("ReduceMax", op("Abs", op("Sub", known, op("Round", known))), axes), 0.0)
+    is_deep = op("Greater", peak, op("Where", is_whole, 255.0, 255 * inputs.BRIGHTEST_FLOAT))
+    is_unit = op("And", op("Not", is_whole), op("LessOrEqual", peak, inputs.BRIGHTEST_FLOAT))
+    return op("Mul", x, op("Where", is_deep, 255 / 65535, op("Where", is_unit, 255.0, 1.0)))
+
+
+def _answers(
+    op: Writer, model: Model, graphs: tuple[Graph, ...], gives_classes: bool, finds_white: bool
+) -> dict[str, tuple[int, Any]]:
     """Each output's type, and its shape between the batch and the image's axes."""
     size, parts, types = op.size("image"), [], op.onnx.TensorProto
+    image = _on_eight_bits(op, "image", len(model.scales[0])) if finds_white else "image"
     for number, scale in enumerate(model.scales):
-        x = _preprocessed(op, _box_averaged(op, "image", scale), model.preprocess.for_scale(number), len(scale))
+        x = _preprocessed(op, _box_averaged(op, image, scale), model.preprocess.for_scale(number), len(scale))
         x = _swept(op, x, graphs[number % len(graphs)])
         for axis in np.flatnonzero(np.subtract(scale, 1)).tolist():
             x = op("Gather", x, op("Div", _counting(op, size, axis), scale[axis]), axis=axis + 2)
@@ -119,13 +133,14 @@ def _serialised(op: Writer, model: Model, outputs: dict[str, tuple[int, Any]]) -
     facts: dict[str, Any] = {"patch": model.patch, "scales": model.scales, "unit": model.unit}
     if model.classes and "labels" in outputs:
         facts |= {"classes": model.classes.names, "values": model.classes.values}
+    facts |= {name: model.training[name] for name in ("channel_names", "axis_codes") if name in model.training}
     helper.set_model_props(written, {name: json.dumps(value) for name, value in facts.items()})
     return written.SerializeToString()
 
 
 def _examples(model: Model, layer: str | None, gives_classes: bool) -> list[tuple[np.ndarray, np.ndarray]]:
     """Noise of the training images' strength, with the model's own answers."""
-    model = replace(model, method="torch")  # the images are too small to pay for compiling and packing
+    model = replace(model, method="torch", training={})  # the images are too small to pay for compiling and packing
     rng, rank, own = np.random.default_rng(0), len(model.scales[0]), model.preprocess
     mean = per_channel(0.5 if own.colour else own.mean[0], rank)
     std = per_channel(0.2 if own.colour else own.std[0], rank)
@@ -163,26 +178,23 @@ def export(
     model, out = as_model(model), Path(out)
     if out.suffix.lower() != ".onnx":
         raise FileError(f"{out}: needs a name that ends in .onnx")
-    files.refuse_to_replace(out, overwrite=True)
+    (guard := Guard(overwrite, model.path)).check_place(out)
     gives_classes = bool(model.classes) and not features and layer is None
     graphs = model.graphs if gives_classes else model.feature_graphs(layer)
     if unshared := replace(model, graphs=graphs).unshared:
         raise LayerError(f"the model has no dense form to export: {unshared}")
-    # A model that takes white from each image's type is written for 8 bits.
+    finds_white = bool(model.preprocess.colour and not model.preprocess.peak)  # in each image's type
     model = replace(model.to("cpu", "float32"), preprocess=model.preprocess.with_peak(255), value_range=None)
     with ThreadPoolExecutor(1) as thread:  # writing the graph and loading it take only one core
         examples = thread.submit(_examples, model, layer, gives_classes)
-        outputs = _answers(op := Writer(), model, graphs, gives_classes)
+        outputs = _answers(op := Writer(), model, graphs, gives_classes, finds_white)
         content = _serialised(op, model, outputs)
-        is_there = out.is_file() and out.stat().st_size == len(content) and out.read_bytes() == content
-        files.refuse_to_replace(out, overwrite or is_there)
         session = extra("onnxruntime", "export").InferenceSession(content, providers=["CPUExecutionProvider"])
     error = float(np.max([_error(session, next(iter(outputs)), *each) for each in examples.result()]))
     if not error <= _TOLERANCE:
         raise LayerError(f"{out}: was not written, since on ONNX Runtime it is off by {error:.0e} of the largest value")
-    if not is_there:
-        with files.writing(out) as (partial,):
-            partial.write_bytes(content)
+    guard.write_bytes(out, content)
     shape = f"(N, {_channels(model)}, {', '.join('zyx'[-len(model.scales[0]) :])})"
     scale = f" where white is {model.preprocess.peak:g}" if model.preprocess.peak else ""
+    scale = " in 8 bits, in 16 bits or from 0 to 1" if finds_white else scale
     return Exported(f"float32 {shape} of stored values{scale}", (*outputs,), error)

@@ -9,6 +9,7 @@ import torch
 from patchsweep.formats import lazy
 from patchsweep.formats.lazy import Array
 from patchsweep.geometry import Region, ceil_div, every, shrunk
+from patchsweep.learn.isolation import Randomness
 from patchsweep.learn.previews import LONGEST_SIDE, displayed, three_cuts
 
 SAMPLE_ROWS = 4096
@@ -37,8 +38,7 @@ class FeaturePicture:
         self._colours = dimmed.astype(np.uint8)[None].repeat(3, 0)
         rows = torch.from_numpy(sample[np.isfinite(sample).all(1)]).double()
         rows = rows if len(rows) else rows.new_zeros(1, rows.shape[1])
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with Randomness(0):
             axes = torch.pca_lowrank(rows, min(8, *rows.shape), niter=4)[2][:, :3]
         axes = axes[:, torch.arange(3).clamp(max=axes.shape[1] - 1)]
         axes = axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()  # so that like images get like colours

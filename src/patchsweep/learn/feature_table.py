@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from patchsweep.formats import files, lazy
+from patchsweep.formats import atomic, lazy
 from patchsweep.formats.feature_store import FeatureStore
 from patchsweep.formats.labelled import missing
 from patchsweep.formats.lazy import Array
@@ -75,7 +75,7 @@ class FeatureTable:
     def _compute(self, sweeper: Sweeper, block: Region, held: Any, advance: Advance) -> dict[Path, Path]:
         """Boxes finish in any order, and scale after scale. A file for each scale puts their rows in order."""
         partials = {
-            path: files.partial_of(path)
+            path: atomic.partial_of(path)
             for path in map(functools.partial(self.stage.file, block), ("entries", *range(len(self.scales))))
         }
         with contextlib.ExitStack() as stack:

@@ -19,6 +19,7 @@ from patchsweep import devices
 from patchsweep.convolution import own_convolutions
 from patchsweep.errors import ArgumentError, Error, whole_number
 from patchsweep.kernels.vector import MULTIPLIES_BFLOAT16
+from patchsweep.learn.isolation import MayDraw
 from patchsweep.learn.metrics import Score
 from patchsweep.learn.model import Model
 from patchsweep.learn.progress import Status
@@ -124,9 +125,10 @@ def optimise(
     device, betas, weights = parameters[0].device, (0.9, settings.momentum_of_squares), None
     seen, wanted = 0, None if shares is None else torch.from_numpy(shares).float().to(device)
     optimiser = torch.optim.AdamW(parameters, betas=betas, weight_decay=settings.decay, fused=True)
-    began, done, recent = 0.0, 0.0, math.nan
+    began, done, recent, forward = 0.0, 0.0, math.nan, MayDraw()
     for step, batch in enumerate(batches, 1):
-        logits, targets = network(devices.upload(batch, device))
+        with forward.step():
+            logits, targets = network(devices.upload(batch, device))
         if wanted is not None:
             seen = seen + targets.bincount(minlength=len(wanted))
             weights = wanted / (seen + 1)

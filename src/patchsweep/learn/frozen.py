@@ -13,6 +13,7 @@ from patchsweep.feeds.patches import class_shares
 from patchsweep.formats.labelled import count_classes
 from patchsweep.learn.fit import Lesson
 from patchsweep.learn.holdout import Holdout
+from patchsweep.learn.isolation import own_randomness
 from patchsweep.learn.metrics import Score, confusion
 from patchsweep.learn.model import Model
 from patchsweep.learn.networks import Head
@@ -87,7 +88,8 @@ def frozen_lesson(
     own = np.flatnonzero(~is_held)
     own = own[targets[own].argsort(kind="stable")]
     counts = count_classes(targets[own], len(classes))
-    network = _Classifier(rows[own[:: len(own) // 50_000 + 1]], len(classes), len(trunk.patch)).to(trunk.device)
+    with own_randomness():
+        network = _Classifier(rows[own[:: len(own) // 50_000 + 1]], len(classes), len(trunk.patch)).to(trunk.device)
 
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
         while True:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from patchsweep.formats import files
-from patchsweep.formats.readers.stored import Choice, Reading
+from patchsweep.formats.readers.choice import Choice, Reading
 from patchsweep.learn.describe import describe
 
 

@@ -6,12 +6,12 @@ from typing import Any, Unpack
 import numpy as np
 
 from patchsweep.formats import lazy
-from patchsweep.formats.classes import Classes, Names, unlabelled_codes
+from patchsweep.formats.classes import Classes, Names
 from patchsweep.formats.images import check_room
 from patchsweep.formats.label_checks import check_palettes
 from patchsweep.formats.labels import Labels, in_one_coding
 from patchsweep.formats.pairs import open_pairs, pick_labels
-from patchsweep.formats.readers.stored import Choice, Reading
+from patchsweep.formats.readers.choice import Choice, Reading
 from patchsweep.memory import DEFAULT_MEMORY, parse_memory
 
 
@@ -98,7 +98,7 @@ def evaluate(
         opened = [image.loaded() for image in opened]  # and so decoded only once
     coded = in_one_coding([Labels.read(each, levels) for each in opened])
     check_palettes(coded)
-    found = Classes.find(coded[1::2], unlabelled_codes(masks is None, ignore, coded[0].is_colour), classes)
+    found = Classes.find(coded[1::2], masks is None, ignore, classes)
     counts = np.zeros((len(found), len(found) + 1), np.int64)
     for truth, guess in zip(coded[1::2], coded[::2], strict=True):
         for block in lazy.blocks(truth.codes, truth.image.rank):

@@ -1,22 +1,24 @@
 """A model: a network with its preprocessing and scales and, if it labels pixels, its classes."""
 
+import contextlib
 import functools
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 import torch
 
 from patchsweep import devices
 from patchsweep.errors import ArgumentError, Error
-from patchsweep.formats import files, lazy
+from patchsweep.formats import atomic, files, lazy
 from patchsweep.formats.classes import Classes
+from patchsweep.formats.guard import Guard
 from patchsweep.formats.images import Image
 from patchsweep.formats.labelled import ValueRange, missing
-from patchsweep.formats.lazy import Array
 from patchsweep.formats.readers import EVERYTHING, as_image, as_images
-from patchsweep.formats.readers.stored import Choice
+from patchsweep.formats.readers.choice import Choice
 from patchsweep.geometry import Region, Shape, times
 from patchsweep.graph.dense import why_unshareable
 from patchsweep.graph.edits import flattened_at, on_slices, up_to_layer
@@ -25,6 +27,7 @@ from patchsweep.graph.operators import evaluate
 from patchsweep.graph.reach import Reach
 from patchsweep.graph.table import Graph
 from patchsweep.learn import inputs, model_file
+from patchsweep.learn.inputs import Allowed, Prepared
 from patchsweep.learn.labeller import Labeller
 from patchsweep.preprocess import Preprocess
 from patchsweep.sweep.blocks import Progress
@@ -43,6 +46,9 @@ class Model:
 
     NaN and nodata are filled with the training mean, and marked in the output: as `classes.unlabelled` among labels,
     and as NaN among probabilities and features. `training` records the run: its steps and its held-out score.
+
+    An image is refused if its pixel size or its scale of values is not that of the training images. The keywords
+    `any_pixel_size=True` and `any_values=True` accept it.
     """
 
     graphs: tuple[Graph, ...] = field(repr=False)  # one for all scales, or one for each
@@ -56,6 +62,7 @@ class Model:
     device: Any = None  # these three are as in `Sweeper`, and are not saved
     precision: str = "float32"
     method: str = "auto"
+    path: Path | None = field(default=None, repr=False)  # the file that it was loaded from
 
     def to(self, device: Any = None, precision: str | None = None) -> Self:
         """The same model, to run on another device or in another precision. What is left out stays."""
@@ -101,39 +108,51 @@ class Model:
             )
         return self.classes
 
-    def predict(self, image: Any, progress: Progress | None = None, client: Any = None) -> np.ndarray:
+    def predict(
+        self, image: Any, progress: Progress | None = None, client: Any = None, **allowed: Unpack[Allowed]
+    ) -> np.ndarray:
         """Each pixel's class in the training labels' own values, (*S), or colours, (3, *S)."""
-        return self.known_classes().encode(self._classify(image, (), progress, client)["labels"])
+        return self.known_classes().encode(self._classify(image, "labels", allowed, progress, client))
 
-    def probabilities(self, image: Any) -> np.ndarray:
+    def probabilities(self, image: Any, **allowed: Unpack[Allowed]) -> np.ndarray:
         """float32 (classes, *S), in the order of `classes.values`."""
-        return self._classify(image, ("probabilities",), None, None)["probabilities"]
+        return self._classify(image, "probabilities", allowed)
 
-    def uncertainty(self, image: Any) -> np.ndarray:
+    def uncertainty(self, image: Any, **allowed: Unpack[Allowed]) -> np.ndarray:
         """float32 (*S): 1 less the lead of the likeliest class over the next. Scribble where it is high."""
-        return self._classify(image, ("uncertainty",), None, None)["uncertainty"][0]
+        return self._classify(image, "uncertainty", allowed)[0]
 
-    def _classify(self, image: Any, extras: tuple[str, ...], progress: Progress | None, client: Any) -> Any:
-        pixels = self.pixels_of(image)
-        return self.for_rank(pixels.ndim - 1)._labeller.whole(pixels, extras, progress, client)
+    def _classify(
+        self, image: Any, wanted: str, allowed: Allowed, progress: Progress | None = None, client: Any = None
+    ) -> np.ndarray:
+        own, extras = self.prepared(image, **allowed), (wanted,) * (wanted != "labels")
+        results = self.for_rank(own.pixels.ndim - 1)._labeller.whole(own.pixels, extras, progress, client)
+        return np.ascontiguousarray(own.turn.back.of(results[wanted]))
 
-    def features(self, image: Any, where: Any = None, layer: str | None = None) -> np.ndarray:
+    def features(
+        self, image: Any, where: Any = None, layer: str | None = None, **allowed: Unpack[Allowed]
+    ) -> np.ndarray:
         """float32 (F, *S), or (K, F) for the pixels of a boolean mask. The scales' features follow one another.
 
         They are the flattened output of `layer`. By default that is the network's output in a model that was
         converted, frozen or given several scales, and otherwise what its last convolution or dense layer reads.
         """
-        pixels = self.pixels_of(image)
-        if (key := (layer, pixels.ndim - 1)) not in self._feature_sweepers:
+        own = self.prepared(image, **allowed)
+        pixels, turn = own.pixels, own.turn
+        if not (sweeper := self._feature_sweepers.get(key := (layer, pixels.ndim - 1))):
             self._feature_sweepers.clear()
-            self._feature_sweepers[key] = self.for_rank(pixels.ndim - 1).feature_sweeper(layer)
-        sweeper, holes = self._feature_sweepers[key], lazy.mapped(missing, pixels.ndim - 1, pixels)
-        features = sweeper(pixels) if where is None else sweeper.at(pixels, where)
-        if pixels.dtype.kind == "f" and where is None:
-            features[:, holes[...]] = np.nan
-        elif pixels.dtype.kind == "f":
-            features[holes[...][np.asarray(where)]] = np.nan
-        return features
+            sweeper = self._feature_sweepers[key] = self.for_rank(pixels.ndim - 1).feature_sweeper(layer)
+        holes = lazy.mapped(missing, pixels.ndim - 1, pixels)[...] if pixels.dtype.kind == "f" else None
+        if where is None:
+            features = sweeper(pixels)
+            if holes is not None:
+                features[:, holes] = np.nan
+            return np.ascontiguousarray(turn.back.of(features))
+        mask = turn.of(np.asarray(where)) if turn else where
+        rows = sweeper.at(pixels, mask)
+        if holes is not None:
+            rows[holes[np.asarray(mask)]] = np.nan
+        return rows[np.lexsort(turn.back.points(np.argwhere(mask), mask.shape).T[::-1])] if turn else rows
 
     def reconstruct(self, images: Any) -> np.ndarray:
         """What a pretrained model's autoencoder makes of (N, C, *S) records: float32, on the scale of their values."""
@@ -160,7 +179,7 @@ class Model:
         return (flattened_at(self.graphs[0], last.inputs[0]),)
 
     def feature_sweeper(self, layer: str | None = None, **options: Any) -> Sweeper:
-        """A sweeper from `pixels_of` to `features`, with any of its options."""
+        """A sweeper from `prepared` pixels to `features`, with any of its options."""
         return self.sweeper(
             self.feature_graphs(layer), self.patch, scales=self.scales, preprocess=self.preprocess, **options
         )
@@ -170,15 +189,14 @@ class Model:
         return self.for_rank(len(shape) - 1)._labeller.sweeper.plan(shape)
 
     def images_of(self, source: Any, choice: Choice = EVERYTHING) -> list[Image]:
-        """Open a path or wrap an array, with the channels that the model was trained on."""
+        """Open a path or wrap an array, with the axes and channels that the model was trained on."""
+        choice = inputs.with_trained_axes(self, source, choice)
         return [inputs.as_trained(self, image) for image in as_images(source, "the image", len(self.patch), choice)]
 
-    def pixels_of(self, source: Any, any_pixel_size: bool = False) -> Array:
+    def prepared(self, source: Any, **allowed: Unpack[Allowed]) -> Prepared:
         """One image's values, if they are of the kind that the model takes. A file's are lazy."""
-        image = inputs.as_trained(self, as_image(source, "the image", len(self.patch)))
-        if not any_pixel_size:
-            inputs.check_pixel_size(self, image)
-        return inputs.conformed(self, image, image.measured_type)
+        image = as_image(source, "the image", len(self.patch), inputs.with_trained_axes(self, source, EVERYTHING))
+        return inputs.prepared(self, inputs.as_trained(self, image), **allowed)
 
     @functools.cached_property
     def _labeller(self) -> Labeller:
@@ -201,27 +219,30 @@ class Model:
         """Outputs of the same identity are the same, on any device."""
         return self.checksum + f" in {self.precision}" * (self.precision != "float32")
 
-    def save(self, path: files.PathLike, overwrite: bool = True) -> None:
-        """Write one safetensors file, whole or not at all."""
-        files.refuse_to_replace(Path(path), overwrite)
-        model_file.write(Path(path), self.parts(), self.training)
+    def save(self, path: files.PathLike, overwrite: bool = False) -> None:
+        """Write one safetensors file, whole or not at all. A different file there is replaced only with `overwrite`."""
+        Guard(overwrite).write_bytes(Path(path), model_file.serialised(self.parts(), self.training))
 
     @classmethod
     def load(cls, path: files.PathLike) -> Self:
         """Read a model file. It runs no code from the file and downloads nothing."""
-        return cls(**model_file.read(Path(path)))
+        return cls(**model_file.read(Path(path)), path=Path(path).absolute())
 
 
 def as_model(model: Model | files.PathLike) -> Model:
+    if not isinstance(model, Model | str | os.PathLike):
+        raise ArgumentError(
+            f"model must be a Model or its file, not a {type(model).__name__}; ps.convert makes one of a patch network,"
+            " and ps.Sweeper runs any network on arrays"
+        )
     return model if isinstance(model, Model) else Model.load(model)
 
 
-def earlier_run(path: Path, run: str) -> Model | None:
-    """The model at `path` if it is of this run, None if there is no file, and otherwise an error."""
-    try:
-        if (model := Model.load(path)).training.get("run") == run:
+def earlier_run(path: Path, run: str, guard: Guard) -> Model | None:
+    """The model at `path` if it is this run's and may stay. Otherwise None, if the run may write there."""
+    atomic.clear_leftovers(path)
+    with contextlib.suppress(Error):
+        if not guard.overwrite and (model := Model.load(path)).training.get("run") == run:
             return model
-    except Error:
-        pass
-    files.refuse_to_replace(path, overwrite=False)
+    guard.check(path)
     return None

@@ -15,6 +15,7 @@ from patchsweep.errors import Error, FileError
 from patchsweep.formats import files
 from patchsweep.formats.classes import Classes
 from patchsweep.formats.labelled import ValueRange
+from patchsweep.formats.weights import refuse_other_weights
 from patchsweep.graph import storage
 from patchsweep.preprocess import Preprocess, scale_factors
 
@@ -47,16 +48,16 @@ def checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def write(path: Path, parts: dict[str, Any], training: dict[str, Any]) -> None:
+def serialised(parts: dict[str, Any], training: dict[str, Any]) -> bytes:
     description, tensors = describe(parts)
     metadata = json.dumps(description | {"checksum": checksum(description, tensors), "training": training})
-    with files.writing(path) as (partial,):
-        # A layer that occurs twice has one tensor under two names, which safetensors would refuse.
-        partial.write_bytes(safetensors.numpy.save({k: v.numpy() for k, v in tensors.items()}, {_KEY: metadata}))
+    # A layer that occurs twice has one tensor under two names, which safetensors would refuse.
+    return safetensors.numpy.save({name: tensor.numpy() for name, tensor in tensors.items()}, {_KEY: metadata})
 
 
 def read(path: Path) -> dict[str, Any]:
     """A model's parts, and its record of training."""
+    refuse_other_weights(path)
     with files.reading(path, "a patchsweep model"), safetensors.safe_open(path, "pt") as file:
         if _KEY not in (file.metadata() or {}):
             raise FileError(f"{path}: is a safetensors file, but not a patchsweep model")

@@ -45,6 +45,16 @@ def import_function(spec: str) -> Callable[..., Any]:
     return members[name]
 
 
+def source_files(net: Any) -> list[Any]:
+    """The files that an argument for a network, or for statistics, may name."""
+    if isinstance(net, list | tuple):
+        return [file for each in net for file in source_files(each)]
+    if not isinstance(net, str):
+        return [net]
+    module = net.rpartition(":")[0]
+    return [net, *net.split(","), *[module, module.replace(".", "/") + ".py"] * bool(module)]
+
+
 def call_factory(factory: Callable[..., Any], channels: int, classes: int) -> Any:
     """Fill the parameters whose names mention channels or classes; failing that, those that have no default."""
     parameters = inspect.signature(factory).parameters

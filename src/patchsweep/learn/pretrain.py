@@ -12,9 +12,10 @@ from torch import Tensor
 from patchsweep import devices
 from patchsweep.errors import ArgumentError, Error, FileError, LayerError, whole_number
 from patchsweep.feeds.records import RecordFeed
-from patchsweep.formats import files, writers
+from patchsweep.formats import atomic, files, writers
+from patchsweep.formats.guard import Guard
 from patchsweep.formats.labelled import ValueRange
-from patchsweep.formats.readers.stored import Choice, Reading
+from patchsweep.formats.readers.choice import Choice, Reading
 from patchsweep.formats.records import Records, prepared
 from patchsweep.geometry import Region, show_shape
 from patchsweep.graph import storage
@@ -22,15 +23,16 @@ from patchsweep.graph.capture import capture_image
 from patchsweep.graph.operators import CHANNELS_LAST
 from patchsweep.graph.sources import snapshot
 from patchsweep.graph.table import Graph
-from patchsweep.learn import model_file
+from patchsweep.learn import checkpoint, model_file
 from patchsweep.learn.autoencoders import Autoencoder, Own, Standard
 from patchsweep.learn.fit import check_budget
+from patchsweep.learn.isolation import own_randomness, training_on
 from patchsweep.learn.model import Model, earlier_run
-from patchsweep.learn.networks import capture_for_model
+from patchsweep.learn.networks import capture_for_model, source_files
 from patchsweep.learn.pretrain_loop import Run
 from patchsweep.learn.progress import Observer
 from patchsweep.learn.reconstruction import Phase, known, measure, phases_of
-from patchsweep.learn.unlabelled import split_records
+from patchsweep.learn.unlabelled import files_read, split_records
 from patchsweep.preprocess import Preprocess, type_peak
 
 DEFAULT_STEPS = 2000
@@ -89,8 +91,11 @@ def pretrain(
     border, block = whole_number("border", border, 0), whole_number("block", block)
     if code is not None and (net is not None or whole_number("code", code) > 4096):
         raise ArgumentError("code sets the built-in network's channels, up to 4,096")
-    out, preview = _checked_outputs(out, preview, overwrite)
-    training, held, spacing = split_records(records, held_out, patch, stack, Choice(**reading), shape, spacing, seed)
+    guard = Guard(overwrite, files_read(records, stack), held_out, source_files(net))
+    out, preview = _checked_outputs(out, preview, guard)
+    training, held, spacing, described = split_records(
+        records, held_out, patch, stack, Choice(**reading), shape, spacing, seed
+    )
     channels, *size = training.shape
     if 2 * border >= min(size):
         raise ArgumentError(f"border={border} leaves nothing of records of {show_shape(size)}")
@@ -101,8 +106,9 @@ def pretrain(
     options: dict[str, Any] = {"mean": found.mean, "std": found.std, "channels_last": True, "device": picked}
     feed = RecordFeed(training, batch_size, seed, flip=flip, **options)
     held_feed = RecordFeed(held, 2 * batch_size, train=False, **options)
-    with devices.training_on(picked, seed):
-        autoencoder = Standard(channels, spacing, code) if net is None else Own(net, channels)
+    with training_on(picked, seed):
+        with own_randomness():
+            autoencoder = Standard(channels, spacing, code) if net is None else Own(net, channels)
         autoencoder.to(memory_format=CHANNELS_LAST[len(size)])
         phases = phases_of(
             autoencoder, layerwise, Region.of([side - 2 * border for side in size], [border] * len(size))
@@ -116,18 +122,18 @@ def pretrain(
         )
         pixels = [prepared.digest(each.chunks()) for each in (training, held)]
         name = hashlib.sha256(repr((settings, weights, pixels)).encode()).hexdigest()
-        if out and not overwrite and (finished := earlier_run(out, name)):
+        if out and (finished := earlier_run(out, name, guard)):
+            checkpoint.remove_if_of(_checkpoint_of(out), name)
             observer.skip()
             return finished.to(device)
         autoencoder.to(picked)
-        run = Run(name, phases, feed, out and out.with_name(f"{out.name}.checkpoint"), overwrite)
+        run = Run(name, phases, feed, out and _checkpoint_of(out), overwrite)
         observer.pretraining(training, held, code_size, run.step)
         for status in run.go(steps, seconds):
             if status.step % block == 0 or status.done == 1:
                 rmse, picture = measure(run.phase, held_feed, None if status.done == 1 else _BATCHES_MEASURED)
                 if preview:
-                    with files.writing(preview) as (partial,):
-                        writers.write_picture(partial, picture, _NOTE)
+                    writers.save_picture(preview, picture, _NOTE)
                 if status.done < 1:
                     run.save()
                 observer.block(status.step, str(run.phase), rmse)
@@ -135,21 +141,29 @@ def pretrain(
         model = replace(initial, graphs=(_encoder_graph(autoencoder.cpu(), training),), device=device)
         model = _with_reconstruction(model, autoencoder, training)
     record = {"steps": run.step, "rmse": rmse, "border": border, "code_size": code_size, "held_out": len(held)}
-    model = replace(model, training=record | {"run": name} | ({"spacing": [*spacing]} if len(size) == 3 else {}))
+    model = replace(
+        model, training=record | described | {"run": name} | ({"spacing": [*spacing]} if len(size) == 3 else {})
+    )
     if out and run.path:
         model.save(out, overwrite)
         run.path.unlink(missing_ok=True)
     return model
 
 
-def _checked_outputs(out: Any, preview: Any, overwrite: bool) -> tuple[Path | None, Path | None]:
+def _checkpoint_of(out: Path) -> Path:
+    return out.with_name(f"{out.name}.checkpoint")
+
+
+def _checked_outputs(out: Any, preview: Any, guard: Guard) -> tuple[Path | None, Path | None]:
     if out is not None:
-        files.refuse_to_replace(out := Path(out), overwrite=True)
+        guard.check_place(out := Path(out))
+        guard.check_place(_checkpoint_of(out))
+        atomic.clear_leftovers(_checkpoint_of(out))
         preview = preview or out.parent / "previews" / f"{out.stem}.reconstruction.png"
     if preview is not None:
         if (preview := Path(preview)).suffix.lower() not in (".png", ".tga") or preview == out:
             raise FileError(f"{preview}: a preview needs a name of its own that ends in .png or .tga")
-        files.refuse_to_replace(preview, overwrite or writers.read_note(preview) == _NOTE)
+        writers.check_picture(preview, _NOTE, guard)
     return out, preview
 
 

@@ -13,6 +13,7 @@ from patchsweep.errors import Error, FileError, LayerError
 from patchsweep.feeds.records import RecordFeed
 from patchsweep.learn import checkpoint
 from patchsweep.learn.fit import learning_rate
+from patchsweep.learn.isolation import MayDraw, own_randomness
 from patchsweep.learn.optimisers import Optimiser
 from patchsweep.learn.progress import Status
 from patchsweep.learn.reconstruction import Phase, known
@@ -46,14 +47,15 @@ class Run:
             raise FileError(f"{path}: is the checkpoint of a run with other records or options")
         for name, tensor in self._tensors().items():
             tensor.copy_(tensors[name])  # in place, since the layout decides the order of sums
-        torch.set_rng_state(tensors["random"])
+        own_randomness().generator.set_state(tensors["random"])
         self._feed.load_state_dict(progress["feed"])
         self.step, self._done = progress["step"], progress["done"]
 
     def save(self) -> None:
         if self.path:
             progress = {"run": self._name, "step": self.step, "done": self._done, "feed": self._feed.state_dict()}
-            checkpoint.write(self.path, progress, self._tensors() | {"random": torch.get_rng_state()})
+            random = own_randomness().generator.get_state()
+            checkpoint.write(self.path, progress, self._tensors() | {"random": random})
 
     def _batches(self) -> Iterator[Tensor]:
         """Batch norm can't learn from an epoch's last record alone."""
@@ -68,12 +70,13 @@ class Run:
         while self._done < 1:
             number = next(n for n, end in enumerate(ends[1:]) if self._done < end)
             if number != current:
-                current, self.phase = number, self._phases[number][1]
+                current, self.phase, forward = number, self._phases[number][1], MayDraw()
                 self.phase.begin()
             optimiser, share = self._optimisers[number], (self._done - ends[number]) / (ends[number + 1] - ends[number])
-            with torch.enable_grad():
-                loss = self.phase.loss(next(batches))
-                gradients = torch.autograd.grad(loss, optimiser.parameters, materialize_grads=True)
+            images = next(batches)
+            with forward.step():
+                loss = self.phase.loss(images)
+            gradients = torch.autograd.grad(loss, optimiser.parameters, materialize_grads=True)
             if not loss.isfinite():
                 raise Error("training diverged: the network's loss is not finite")
             optimiser.step(gradients, learning_rate(int(optimiser.state["steps"]) + 1, share))

@@ -2,6 +2,7 @@
 
 import colorsys
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ LONGEST_SIDE = 2048
 _COLOURS = (0xE69F00, 0x56B4E9, 0x009E73, 0xCC79A7, 0xF0E442, 0x0072B2, 0xD55E00)
 _MARGIN, _TEXT = 12, 20
 _MOST_STRETCH, _VALUES_AT_ONCE = 32, 1 << 18
+_UNSURE = (255, 40, 0)
+_MOST_IN_LEGEND, _LONGEST_NAME = 48, 40  # classes, and letters of each
+_LEGEND_TEXT = (11, 28)  # its least and most height in pixels, which follows the picture's width
 
 
 def class_colours(classes: Classes) -> np.ndarray:
@@ -92,7 +96,7 @@ def doubts(pixels: Array, uncertainty: Array, spacing: Sequence[float] | None) -
     """(3, y, x) uint8: the image in dim grey, which turns red where the model is unsure."""
     image, values = _on_screen(pixels, uncertainty, spacing)
     grey, weight = image.mean(0, dtype=np.float32) * 0.7, np.nan_to_num(values).clip(0, 1) * 0.85
-    return np.stack([(grey + weight * (level - grey)).astype(np.uint8) for level in (255, 40, 0)])
+    return np.stack([(grey + weight * (level - grey)).astype(np.uint8) for level in _UNSURE])
 
 
 def overlay(
@@ -106,19 +110,52 @@ def overlay(
     return out
 
 
+@functools.lru_cache(4)
+def _legend(entries: tuple[tuple[str, tuple[int, ...]], ...], width: int) -> np.ndarray:
+    """(3, y, x) uint8: named colours in rows of this width, or of the longest entry's."""
+    size = int(np.clip(width // 48, *_LEGEND_TEXT))
+    font, gap = ImageFont.load_default(size), size // 2
+    lengths = [size + 3 * gap + math.ceil(font.getlength(name)) for name, _ in entries]
+    width, corners, left, top = max(width, max(lengths) + gap), [], gap, gap
+    for length in lengths:
+        left, top = (left, top) if left + length <= width else (gap, top + size + gap)
+        corners.append((left, top))
+        left += length
+    draw = ImageDraw.Draw(band := PIL.Image.new("RGB", (width, top + size + gap), "white"))
+    for (name, colour), (left, top) in zip(entries, corners, strict=True):
+        if colour:
+            draw.rectangle((left, top, left + size - 1, top + size - 1), colour, "grey")
+        draw.text((left + size + gap, top + size // 2), name, "black", font, anchor="lm")
+    return np.moveaxis(np.asarray(band), -1, 0)
+
+
+def _over_legend(picture: np.ndarray, entries: Sequence[tuple[str, tuple[int, ...]]]) -> np.ndarray:
+    band = _legend(tuple(entries), picture.shape[2])
+    sheet = np.full((3, picture.shape[1] + band.shape[1], band.shape[2]), 255, np.uint8)
+    sheet[:, : picture.shape[1], : picture.shape[2]], sheet[:, picture.shape[1] :] = picture, band
+    return sheet
+
+
+def with_class_legend(picture: np.ndarray, classes: Classes) -> np.ndarray:
+    """The (3, y, x) picture in the top left corner, with each class's colour and name below it."""
+    names = (name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..." for name in classes.names)
+    entries = [*zip(names, map(tuple, class_colours(classes).T.tolist()), strict=True)]
+    more = [(f"and {len(entries) - _MOST_IN_LEGEND} more", ())] * (len(entries) > _MOST_IN_LEGEND)
+    return _over_legend(picture, entries[:_MOST_IN_LEGEND] + more)
+
+
+def with_doubt_legend(picture: np.ndarray) -> np.ndarray:
+    return _over_legend(picture, [("unsure", _UNSURE), ("sure", (90, 90, 90))])
+
+
 def side_by_side(panels: Mapping[str, np.ndarray], classes: Classes) -> np.ndarray:
     """Titled (3, y, x) panels of one size in a row, over a key to the classes."""
     _, height, width = next(iter(panels.values())).shape
     band = _TEXT + 2 * _MARGIN
-    sheet = PIL.Image.new("RGB", (len(panels) * (width + _MARGIN) + _MARGIN, height + 2 * band), "white")
+    sheet = PIL.Image.new("RGB", (len(panels) * (width + _MARGIN) + _MARGIN, height + band + _MARGIN), "white")
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(_TEXT)
     for number, (title, panel) in enumerate(panels.items()):
         left = _MARGIN + number * (width + _MARGIN)
         draw.text((left, _MARGIN), title, "black", font)
         sheet.paste(PIL.Image.fromarray(np.moveaxis(panel, 0, -1)), (left, band))
-    left, top = _MARGIN, band + height + _MARGIN
-    for name, colour in zip(classes.names, class_colours(classes).T.tolist(), strict=True):
-        draw.rectangle((left, top, left + _TEXT, top + _TEXT), tuple(colour))
-        draw.text((left + _TEXT + 6, top), name, "black", font)
-        left += int(draw.textlength(name, font)) + 3 * _TEXT
-    return np.moveaxis(np.asarray(sheet), -1, 0)
+    return with_class_legend(np.moveaxis(np.asarray(sheet), -1, 0), classes)

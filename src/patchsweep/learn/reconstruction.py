@@ -89,7 +89,7 @@ def phases_of(net: Autoencoder, layerwise: bool, inner: Region) -> list[tuple[fl
 def measure(phase: Phase, feed: RecordFeed, most_batches: int | None = None) -> tuple[float, np.ndarray]:
     """The RMSE over the interior on the scale 0..1, and a picture of some interiors beside their reconstructions."""
     shape = (-1, *[1] * (len(feed.records.shape) - 1))
-    mean, std = (torch.tensor(rows[0]).view(shape) for rows in (feed.statistics.mean, feed.statistics.std))
+    mean, std = (torch.tensor(rows[0]).float().view(shape) for rows in (feed.statistics.mean, feed.statistics.std))
     total, count, shown = 0.0, 0, None
     phase.net.eval()
     for images, _ in itertools.islice(feed, most_batches):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,8 +13,11 @@ from patchsweep.errors import FileError
 from patchsweep.formats import files
 from patchsweep.formats.images import Image
 from patchsweep.formats.readers import holds_a_stack
+from patchsweep.formats.readers.choice import Choice
 from patchsweep.formats.stage import Stage
-from patchsweep.learn import small_images
+from patchsweep.formats.turns import Turn
+from patchsweep.geometry import Shape
+from patchsweep.learn import inputs, small_images
 from patchsweep.learn.model import Model
 from patchsweep.sweep.blocks import Cut, Progress, Site, Work, counter
 
@@ -56,18 +60,24 @@ class SomeFailed(FileError):
     report: Report
 
 
-def is_one_volume(model: Model, images: Path, stack: bool, axes: str | None) -> bool:
+def is_one_volume(model: Model, images: Path, stack: bool, choice: Choice) -> bool:
     """Whether `images` is a folder of slices. A model for volumes can make nothing else of a folder of 2D files."""
     if not files.is_folder(images) or stack or len(model.patch) != 3:
         return stack and files.is_folder(images)
     with contextlib.suppress(FileError):  # a bad file is reported when its turn comes
-        return not any(holds_a_stack(file, axes) for file in files.list_images(images))
+        axes = ((file, inputs.with_trained_axes(model, file, choice).axes) for file in files.list_images(images))
+        return not any(itertools.starmap(holds_a_stack, axes))
     return False
 
 
 def spacing_of(image: Image, model: Model) -> Sequence[float] | None:
     """To draw a volume by: its own, or else that of the model's training data."""
     return image.spacing or model.training.get("spacing")
+
+
+def model_stride(stride: Shape, turn: Turn) -> Shape:
+    """The user's stride on an image that is turned for the model. A 2D model keeps every slice."""
+    return turn.sizes(stride) if len(stride) == len(turn.order) else (1, *stride)
 
 
 def share_of(progress: Progress, number: int, count: int) -> Progress:
@@ -89,6 +99,7 @@ def for_each(
     Each calls `foresee` with the few that it will do next.
     """
     report, shares, total = Report(), dict.fromkeys(targets, 0.0), 0.0
+    clashes = files.stem_clashes(targets)
 
     def advance(source: Path, done: int, pixels: int) -> None:
         nonlocal total
@@ -98,9 +109,13 @@ def for_each(
 
     def attempt(source: Path, is_shown: bool = True) -> Outcome | FileError | None:
         try:
-            return work(source, functools.partial(advance, source) if is_shown else lambda *_: None)
+            return clashes.get(source) or work(
+                source, functools.partial(advance, source) if is_shown else lambda *_: None
+            )
         except FileError as error:
             return FileError(str(error))  # without its traceback, which holds the image
+        except OSError as error:
+            return FileError(f"{source}: {error.strerror or error}")
         finally:
             if is_shown:
                 advance(source, 1, 1)

@@ -23,6 +23,7 @@ from patchsweep.learn.batches import WindowBatches
 from patchsweep.learn.fit import Budget, Lesson, Result, fit
 from patchsweep.learn.holdout import Holdout
 from patchsweep.learn.hybrid.training import SURROUNDINGS, Networks, train_hybrid
+from patchsweep.learn.isolation import own_randomness
 from patchsweep.learn.model import Model
 from patchsweep.learn.networks import PixelNetwork, capture_for_model, resolve_network
 from patchsweep.learn.progress import Observer, Status
@@ -70,7 +71,8 @@ def _as_taken(model: Model, data: LabelledImages) -> LabelledImages:
 
 def _hybrid_run(task: Task, start: Model, networks: Callable[[], Networks]) -> Run:
     def run(held: Holdout, report: Callable[[Status], None]) -> Result:
-        made = networks()
+        with own_randomness():
+            made = networks()
         if len(task.voxels.sizes) == 3 == held.data.rank:
             task.observer.volumes(task.voxels, f"{made.depth} slices at a time")
         augment = "mirror" if task.augment == "all" and not task.voxels.has_square_pixels else task.augment

@@ -1,5 +1,6 @@
 """Learn a pixel classifier from scribbles or masks."""
 
+import functools
 import hashlib
 import os
 from collections.abc import Sequence
@@ -10,22 +11,24 @@ from typing import Any, Unpack
 import numpy as np
 
 from patchsweep import devices
-from patchsweep.errors import ArgumentError, FileError
+from patchsweep.errors import ArgumentError, FileError, notify, some_of
 from patchsweep.feeds.windows import augmentation
 from patchsweep.formats import files, writers
-from patchsweep.formats.classes import Names
+from patchsweep.formats.classes import Classes, Names
 from patchsweep.formats.crops import in_memory
+from patchsweep.formats.guard import Guard
 from patchsweep.formats.images import check_room
 from patchsweep.formats.labelled import LabelledImages, missing
 from patchsweep.formats.pairs import pick_labels
-from patchsweep.formats.readers.stored import Choice, Reading
+from patchsweep.formats.readers.choice import Choice, Reading
 from patchsweep.geometry import Shape
 from patchsweep.learn import frozen, inputs, starts
 from patchsweep.learn.charts import training_picture
 from patchsweep.learn.fit import Budget, check_budget
 from patchsweep.learn.holdout import hold_out
+from patchsweep.learn.isolation import own_randomness, training_on
 from patchsweep.learn.model import Model, as_model, earlier_run
-from patchsweep.learn.networks import names_a_file
+from patchsweep.learn.networks import names_a_file, source_files
 from patchsweep.learn.progress import Curve, Observer
 from patchsweep.learn.spacing import find_spacing
 from patchsweep.memory import DEFAULT_MEMORY, parse_memory, reusing_freed
@@ -95,7 +98,8 @@ def train(
             options, that model is returned at once.
         memory: as in `Sweeper`. Of images that don't fit in half of it, only the labels' surroundings are read.
         device: as in `Sweeper`. On a card, a seed repeats a run only to within rounding.
-        reading: `axes`, `channels`, `level`, `series` and `time`, as in `open_image`.
+        reading: `axes`, `channels`, `level`, `series`, `time` and `nodata`, as in `open_image`. `orientation` is
+            "stored" or "upright": the pixels that the labels follow, in an image with an EXIF orientation.
 
     >>> image = np.random.default_rng(0).normal(size=(64, 128)) + np.repeat([0, 3], 64)
     >>> scribbles = np.zeros((64, 128), np.uint8)
@@ -114,11 +118,18 @@ def train(
     backbone, earlier = _backbone(backbone, net, patch, scales), _earlier_model(net, freeze, layer, given)
     steps = frozen.DEFAULT_STEPS if freeze and steps is None and seconds is None else steps
     budget = Budget(steps) if steps else Budget(None, seconds or DEFAULT_SECONDS)
+    weights = [Path(backbone, name) for name in ("config.json", "model.safetensors")] if backbone else []
+    guard = Guard(overwrite, images, scribbles, masks, weights, source_files([net, mean, std]))
     if out is not None:
-        files.refuse_to_replace(Path(out), overwrite=True)
+        guard.check_place(Path(out))
+        writers.check_picture(picture_of(Path(out)), _NOTE, guard)
     memory, augment = parse_memory(memory), augmentation(augment)
     room, known = (memory or DEFAULT_MEMORY) // 2, earlier.classes if earlier else None
-    data = LabelledImages.load(images, scribbles, masks, ignore, classes, levels, stack, Choice(**reading), room, known)
+    choice, like_earlier = _read_like(earlier, images, stack, Choice(**reading))
+    labels = scribbles, masks, ignore, classes, levels
+    data = LabelledImages.load(images, *labels, stack, choice, room, known, **like_earlier)
+    if known:
+        _tell_dropped(known, data.classes)
     for image in data.sources:
         check_room(image, memory)
 
@@ -139,30 +150,33 @@ def train(
     check_classes(len(data.classes))
     voxels = find_spacing(spacing, data.images, data.spacing, by_slice)
     task = starts.Task(data, held_for, voxels, budget, augment, freeze, memory, seed, picked, observer)
-    with devices.training_on(picked, seed), reusing_freed(room // 4):
-        if earlier:
-            start = starts.from_model(task, earlier, layer, scales)
-        elif backbone:
-            start = starts.from_backbone(task, backbone, given)
-        else:
-            start = starts.from_network(task, net, layer, scales, given)
+    with training_on(picked, seed), reusing_freed(room // 4):
+        with own_randomness():
+            if earlier:
+                start = starts.from_model(task, earlier, layer, scales)
+            elif backbone:
+                start = starts.from_backbone(task, backbone, given)
+            else:
+                start = starts.from_network(task, net, layer, scales, given)
         sizes = [voxels.sizes] * (start.data.rank == 3)
         run = _fingerprint(
             start, (budget.steps or budget.seconds, not budget.steps, seed, augment, holdout, freeze, *sizes)
         )
-        if out is not None and not overwrite and (finished := earlier_run(Path(out), run)):
+        if out is not None and (finished := earlier_run(Path(out), run, guard)):
             observer.skip()
             return finished.to(device)
+        spread = data.spread(start.data)
         held, curve = hold_out(start.data, holdout, seed), Curve()
         observer.start(data.classes, start.data.class_counts(), len(data.sources))
         result = start.run(held, lambda status: observer.update(curve.added(status)))
     record = {"steps": result.steps, "interrupted": result.interrupted, "held_out": str(held)}
     record |= {"score": result.score and result.score.as_dict(), "run": None if result.interrupted else run}
     record |= {"spacing": [*voxels.sizes]} if sizes else {}
-    model = replace(result.model, device=device, training=record | inputs.record(data.sources) | {"curve": curve.lines})
+    record |= inputs.record(data.sources, choice, spread) | {"curve": curve.lines}
+    model = replace(result.model, device=device, training=record)
     if out is not None:
         model.save(out, overwrite)
-        _draw(model, picture_of(Path(out)), overwrite)
+        writers.save_picture(picture_of(Path(out)), training_picture(model.training), _NOTE)
     return model
 
 
@@ -170,10 +184,22 @@ def picture_of(model_file: Path) -> Path:
     return model_file.parent / "previews" / f"{model_file.name.removesuffix('.safetensors')}.training.png"
 
 
-def _draw(model: Model, path: Path, overwrite: bool) -> None:
-    files.refuse_to_replace(path, overwrite or writers.read_note(path) == _NOTE)
-    with files.writing(path) as (partial,):
-        writers.write_picture(partial, training_picture(model.training), _NOTE)
+def _read_like(earlier: Model | None, images: Any, stack: bool, choice: Choice) -> tuple[Choice, dict[str, Any]]:
+    """The choice and keywords with which `LabelledImages.load` gives images as an earlier model takes them."""
+    if not earlier:
+        return choice, {}
+    if isinstance(images, str | os.PathLike) and not stack:
+        choice = inputs.with_trained_axes(earlier, files.list_images(images)[0], choice)
+    if choice.nodata is None:
+        choice = replace(choice, nodata=earlier.training.get("nodata"))
+    adapt = functools.partial(inputs.with_trained_channels, earlier)
+    return choice, {"adapt": adapt, "axis_codes": earlier.training.get("axis_codes")}
+
+
+def _tell_dropped(known: Classes, classes: Classes) -> None:
+    kept = classes.values if classes.is_colour == known.is_colour else ()
+    if dropped := [name for value, name in zip(known.values, known.names, strict=True) if value not in kept]:
+        notify(f"the new model loses the class(es) {some_of(dropped)}, which these labels lack")
 
 
 def _backbone(backbone: Any, net: Any, patch: Any, scales: Any) -> str | None:

@@ -14,16 +14,18 @@ from patchsweep.formats import files, lazy
 from patchsweep.formats.images import Image
 from patchsweep.formats.labelled import MOST_CHANNELS
 from patchsweep.formats.readers import as_images
-from patchsweep.formats.readers.stored import Choice
+from patchsweep.formats.readers.choice import Choice
 from patchsweep.formats.records import Records
-from patchsweep.formats.records.finding import NoSuchSplit, folder_files, holds_pixels
+from patchsweep.formats.records.finding import NoSuchSplit, folder_files, holds_pixels, record_files
 from patchsweep.formats.records.gathering import Conformer, conformed, patches_of
 from patchsweep.geometry import Shape, patch_shape
+from patchsweep.learn import inputs
 from patchsweep.learn.spacing import find_spacing
 
 _HELD_SHARE, _MOST_HELD = 0.1, 2000
 _PATCH, _MOST_PATCHES, _MOST_VALUES = (16, 32, 32), 40_000, 1 << 26
 _FEWEST_IMAGES = 5  # to hold whole ones out
+_KEPT_OF_READING = ("channels", "channel_names", "axes", "nodata")
 
 
 def _image_sources(source: Any, stack: bool) -> list[Any] | None:
@@ -43,6 +45,13 @@ def _image_sources(source: Any, stack: bool) -> list[Any] | None:
             if found := [file for folder in folders for file in files.images_in(folder)]:
                 return found
     return None
+
+
+def files_read(source: Any, stack: bool) -> list[Any]:
+    """The source, with the images or the files of records in it."""
+    if (images := _image_sources(source, stack)) is not None:
+        return [source, images]
+    return [source, record_files(Path(source)) if isinstance(source, str | os.PathLike) else None]
 
 
 def _split(count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -105,17 +114,21 @@ def _from_images(
 
 def split_records(
     source: Any, held: Records | None, patch: Any, stack: bool, choice: Choice, shape: Any, spacing: Any, seed: int
-) -> tuple[Records, Records, tuple[float, ...]]:
-    """Training records, held-out ones, and the spacing of their pixels."""
+) -> tuple[Records, Records, tuple[float, ...], dict[str, Any]]:
+    """Training records, held-out ones, the spacing of their pixels, and what a model keeps of how they were read."""
+    described: dict[str, Any] = {}
     rng, sources, stated = np.random.default_rng(seed), _image_sources(source, stack), None
     if sources is not None:
         if not sources:
             raise ArgumentError("there are no images to pretrain on")
+        if not stack:
+            files.tell_passed_over(source, [], *sources)
         first = as_images(sources[0], "image 0", choice=choice)[0]
         if len(first.pixels) > MOST_CHANNELS:
             raise FileError(f"{first.name}: has {len(first.pixels):,} channels; grey records are (N, 1, y, x)")
         training, own = _from_images(first, sources, patch, choice, rng)
         held, stated = held or own, first.spacing
+        described = {k: v for k, v in inputs.record([first], choice, None).items() if k in _KEPT_OF_READING}
     elif patch is not None:
         raise ArgumentError("patch is for whole images, but these are records")
     else:
@@ -126,4 +139,4 @@ def split_records(
         )
     if (held.shape, held.dtype) != (training.shape, training.dtype):
         raise ArgumentError(f"there are {training}, but {held} to hold out")
-    return training, held, find_spacing(spacing, [*training[:64][0]], stated).sizes
+    return training, held, find_spacing(spacing, [*training[:64][0]], stated).sizes, described

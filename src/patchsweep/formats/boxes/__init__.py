@@ -37,7 +37,7 @@ def _read(
         return _read(coco.pick_file(path, found, split), None, images, classes)
     if split and (own := child(path, split)) and (voc.annotation_folder(own) or coco.annotation_files(own)):
         return _read(own, None, images, classes)
-    if yolo.folders(path):
+    if yolo.folders(path) or yolo.is_described(path):
         return *yolo.read(path, split, images, None, classes), {}
     raise NotBoxes(f"{path}: holds no VOC, COCO or YOLO annotations")
 

@@ -11,17 +11,20 @@ from typing import Any
 import numpy as np
 
 from patchsweep.errors import ArgumentError, FileError
-from patchsweep.formats import files, geo, lazy
-from patchsweep.formats.images import Image
+from patchsweep.formats import companions, files, lazy
+from patchsweep.formats.images import FileAxes, Image
 from patchsweep.formats.lazy import Lazy
 from patchsweep.formats.placement import Grid
-from patchsweep.formats.readers import arrays, pictures, slices, slides, tiffs
-from patchsweep.formats.readers.stored import DEPTHS, TRANSPOSING, Choice, Stored, with_chosen_channels
+from patchsweep.formats.readers import arrays, foreign, pictures, slices, slides, tiffs
+from patchsweep.formats.readers.choice import Choice
+from patchsweep.formats.readers.stored import DEPTHS, Stored
+from patchsweep.formats.turns import TRANSPOSING
 from patchsweep.geometry import Region, show_shape
 
 MOST_IMAGES = 100_000  # in one file
 _KIND = "an image"
 _BY_CONTENT = {b"\x89P": pictures.read_png, b"\xff\xd8": pictures.read_jpeg, b"\x93N": arrays.read_npy}
+_TIFF_STARTS = (b"II", b"MM")
 _BY_NAME = {".tga": pictures.read_tga, ".nii": arrays.read_nifti, ".nii.gz": arrays.read_nifti}
 _BY_NAME |= dict.fromkeys(files.OPENSLIDE_SUFFIXES, slides.read)
 EVERYTHING = Choice()
@@ -35,6 +38,7 @@ def open_image(
     level: int = 0,
     series: int | None = None,
     time: int | None = None,
+    nodata: float | str | None = None,
 ) -> Image:
     """Open an image file, or a folder of slices as one volume. Indexing the result reads just that region.
 
@@ -45,15 +49,21 @@ def open_image(
         channels: those to read, by number from 0 or by name.
         level: of a pyramid, where 0 is the finest.
         series, time: which image to read, from 0, of a file that holds several.
+        nodata: the value of missing pixels, in place of the file's own. "none" says that every value is data.
     """
-    return as_image(path, "the image", choice=Choice(axes, channels, level, series, time))
+    return as_image(path, "the image", choice=Choice(axes, channels, level, series, time, nodata))
 
 
 def _reader(path: Path) -> Callable[[Path], list[list[Stored]]]:
     if path.is_dir():
         return importlib.import_module(f"{__name__}.zarrs").read  # Zarr takes long to import
     with path.open("rb") as file:
-        return _BY_CONTENT.get(file.read(2)) or _BY_NAME.get(files.suffix(path), tiffs.read)
+        start = file.read(2)
+    if reader := _BY_CONTENT.get(start) or _BY_NAME.get(files.suffix(path)):
+        return reader
+    if start not in _TIFF_STARTS:
+        raise foreign.refusal(path)
+    return tiffs.read
 
 
 def _stored(path: Path) -> list[list[Stored]]:
@@ -91,7 +101,7 @@ def _guarded(image: Image, path: Path, choice: Choice, **which: int) -> Image:
         return guarded
 
     valid = None if image.valid is None else guard("valid", image.valid)
-    return replace(image, pixels=guard("pixels", image.pixels), valid=valid)
+    return replace(image, pixels=guard("pixels", image.pixels), valid=valid, paths=(absolute,))
 
 
 def _numbers(path: Path, what: str, option: str, count: int, chosen: int | None) -> Sequence[int]:
@@ -116,11 +126,12 @@ def open_images(path: Path, choice: Choice = EVERYTHING) -> list[Image]:
         for time in _numbers(path, "time points", "time", times, choice.time):
             tags = [("series", series, len(found)), ("time", time, times)]
             name = str(path) + "".join(f", {what} {n}" for what, n, count in tags if count > 1)
+            name += f" ({layout.path})" if (layout := levels[0].facts.get("ome")) and layout.groups else ""
             tag = "".join(f"_{what[0]}{n:0{len(str(count - 1))}}" for what, n, count in tags if count > 1)
             pyramid: list[Image] = []
             for level, stored in enumerate(levels):
                 image = stored.image(name, places, time, not choice.axes, series=series, tag=tag, level=level)
-                image = with_chosen_channels(image, choice.channels)
+                image = choice.applied(image)
                 if level:
                     image = replace(image, finer=Grid.covering(pyramid[0].shape[1:], image.shape[1:]))
                 pyramid.append(_guarded(image, path, choice, series=series, time=time, level=level))
@@ -130,7 +141,9 @@ def open_images(path: Path, choice: Choice = EVERYTHING) -> list[Image]:
 
 def open_slices(folder: Path, choice: Choice = EVERYTHING) -> list[Image]:
     """A folder's 2D images, in natural order."""
-    found = [as_image(path, "", choice=choice) for path in files.list_images(folder)]
+    paths = files.list_images(folder)
+    files.tell_passed_over(folder, paths)
+    found = [as_image(path, "", choice=choice) for path in paths]
     if stack := next((image for image in found if image.rank == 3), None):
         raise FileError(f"{stack.name}: is a stack of {stack.describe_size()}, so it can't be one slice of {folder}")
     return found
@@ -141,14 +154,14 @@ def as_images(source: Any, name: str, rank: int = 2, choice: Choice = EVERYTHING
     if isinstance(source, str | os.PathLike):
         return open_images(Path(source), choice)
     if isinstance(source, Image):
-        return [with_chosen_channels(source, None if source.chosen else choice.channels)]
+        return [choice.applied(source)]
     is_lazy = isinstance(getattr(source, "dtype", None), np.dtype) and not isinstance(source, np.ndarray | np.generic)
     pixels = lazy.as_lazy(source) if is_lazy else np.asarray(source)
     if pixels.ndim not in (rank, rank + 1, 4) or pixels.dtype.kind not in "buif" or not pixels.size:
         wanted = "(C, z, y, x)" if rank == 3 else "(C, y, x) or (C, z, y, x)"
         raise ArgumentError(f"{name} is {pixels.dtype} of shape {pixels.shape}, but numbers {wanted} are needed")
     image = Image(lazy.arranged(pixels, (None, *range(rank))) if pixels.ndim == rank else pixels, name)
-    return [with_chosen_channels(image, choice.channels)]
+    return [choice.applied(image)]
 
 
 def as_image(source: Any, name: str, rank: int = 2, choice: Choice = EVERYTHING) -> Image:
@@ -173,15 +186,16 @@ def check_header(path: Path) -> None:
         _stored(path)
 
 
-def stored_axes(path: Path) -> str:
-    """The file's own letters for its axes that are longer than 1."""
-    return _stored(path)[0][0].letters
+def stored_axes(path: Path) -> FileAxes:
+    """The axes of a file's first image, where `read_as` has the reader's own letters."""
+    stored = _stored(path)[0][0]
+    return FileAxes(stored.stated, stored.letters, stored.shape)
 
 
 def holds_a_stack(path: Path, axes: str | None = None) -> bool:
     if files.is_shapes(path):
         return False
-    stored = stored_axes(path)
+    stored = stored_axes(path).read_as
     return not set(DEPTHS + "?").isdisjoint(stored) or (len(stored) > 2 and "Z" in (axes or "").upper())
 
 
@@ -189,7 +203,4 @@ def fingerprint(path: Path) -> str:
     """Of an image or labels, with the files beside it that it is read from."""
     if path.is_dir() or files.is_shapes(path):
         return files.digest(path)
-    others = [*geo.sidecars(path), *[path.with_suffix("")] * (files.suffix(path) == ".mrxs")]
-    with files.reading(path, _KIND):
-        others += tiffs.companions(path) if _reader(path) is tiffs.read else []
-    return "+".join(files.digest(each, whole_folder=True) for each in (path, *others))
+    return "+".join(files.digest(each, whole_folder=True) for each in (path, *companions.of(path)))

@@ -14,11 +14,10 @@ from patchsweep.formats import lazy, legend
 from patchsweep.formats.chunks import bare, chunked
 from patchsweep.formats.images import DEFLATE, check_size
 from patchsweep.formats.lazy import Lazy
-from patchsweep.formats.placement import Placement
+from patchsweep.formats.placement import Form, Placement, in_seconds
 from patchsweep.formats.readers.stored import Stored, unnamed_axes
 
 _BAND_VALUES = 1 << 20
-_SECONDS = {"sec": 1.0, "msec": 1e-3, "usec": 1e-6}
 
 
 def read_npy(path: Path) -> list[list[Stored]]:
@@ -26,7 +25,7 @@ def read_npy(path: Path) -> list[list[Stored]]:
     check_size(path, mapped.shape)
     order = range(mapped.ndim)[:: 1 if mapped.flags.c_contiguous else -1]
     pixels = bare(path.absolute(), mapped.offset, tuple(mapped.shape[axis] for axis in order), mapped.dtype)
-    return [[Stored(lazy.arranged(pixels, order), unnamed_axes(mapped.shape), {"format": "NumPy"})]]
+    return [[Stored(lazy.arranged(pixels, order), unnamed_axes(mapped.shape), {"format": "NumPy"}, is_named=False)]]
 
 
 def _zipped(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> Lazy:
@@ -47,6 +46,16 @@ def nifti_comment(header: Any) -> dict[str, Any]:
     return json.loads(next(comments, b"{}"))
 
 
+def _forms(header: Any) -> tuple[Form, Form]:
+    """A form that is not set holds the voxels' sizes, which a qform is written from."""
+    plain = np.diag([*np.abs(header["pixdim"][1:4]).tolist(), 1])
+    sform, qform = (
+        Form(matrix if code else plain, int(code))
+        for matrix, code in (header.get_sform(coded=True), header.get_qform(coded=True))
+    )
+    return sform, qform
+
+
 def read_nifti(path: Path) -> list[list[Stored]]:
     """Its axes are stored last to first, so nibabel's (i, j, k) are x, y and z."""
     volume, is_zipped = extra("nibabel", path).load(path), path.suffix.lower() == ".gz"
@@ -58,14 +67,13 @@ def read_nifti(path: Path) -> list[list[Stored]]:
     if (scaling := np.array([proxy.slope, proxy.inter], np.float32)).tolist() != [1, 0] and not colours:
         pixels = lazy.mapped(lambda values: values.astype(np.float32) * scaling[0] + scaling[1], len(shape), pixels)
     (unit, time_unit), zooms = header.get_xyzt_units(), [float(str(zoom)) for zoom in header.get_zooms()] + [0.0] * 2
-    code = int(header["sform_code"] or header["qform_code"])
     placement = Placement.of(
         zooms[2::-1],
         ["mm" if unit == "unknown" else unit] * 3,
-        seconds=zooms[3] * _SECONDS.get(time_unit, 0) or None,
-        affine=volume.affine if code else None,
-        affine_code=code,
+        seconds=in_seconds(zooms[3], time_unit),
+        forms=_forms(header),
     )
     facts = {"placement": placement, "format": "NIfTI", "has_alpha": colours == 4}
+    facts["rounding"] = abs(float(scaling[0])) if scaling.tolist() != [1, 0] and dtype.kind != "f" else 0.0
     facts |= legend.facts(nifti_comment(header).get(legend.KEY, {}))
     return [[Stored(pixels, "XYZTC??"[: len(proxy.shape)][::-1] + "S" * bool(colours), facts)]]

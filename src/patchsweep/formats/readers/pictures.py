@@ -1,6 +1,7 @@
 """Read PNG, JPEG and TGA. None of them can be decoded by region, but a large PNG can be, band after band."""
 
 import json
+import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from patchsweep.formats.chunks import chunked
 from patchsweep.formats.geo import Geo
 from patchsweep.formats.images import DEFLATE, check_size
 from patchsweep.formats.placement import Placement
+from patchsweep.formats.readers import masks, palettes, tiffs
 from patchsweep.formats.readers.stored import Stored
 
 _BAND_BYTES = 1 << 22
@@ -24,7 +26,11 @@ _PILLOW_COPIES = 3.5
 
 
 def _orientation(picture: PIL.Image.Image) -> int:
-    return PIL.Image.Image.getexif(picture).get(ExifTags.Base.Orientation, 1)  # a PNG's own would decode it
+    if not picture.info.keys() & {"exif", "xmp", "Raw profile type exif", "XML:com.adobe.xmp"}:
+        return 1
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of the camera's other fields
+        orientation = PIL.Image.Image.getexif(picture).get(ExifTags.Base.Orientation, 1)  # a PNG's own would decode it
+    return orientation if orientation in range(1, 9) else 1
 
 
 def _palette(picture: PIL.Image.Image) -> np.ndarray | None:
@@ -38,8 +44,13 @@ def _palette(picture: PIL.Image.Image) -> np.ndarray | None:
 def _stored(
     path: Path, shape: tuple[int, ...], dtype: Any, decode: Any, copies: float, **facts: Any
 ) -> list[list[Stored]]:
-    facts["placement"] = Placement().on_map(geo) if (geo := Geo.beside(path)) else Placement()
-    return [[Stored(chunked(shape, dtype, shape, lambda _: decode(), copies), "YXS", facts)]]
+    facts["placement"] = Placement().on_map(geo := Geo.of_file(path))
+    if geo:  # which places the stored pixels
+        facts["orientation"] = 1
+    if facts.get("palette") is not None:
+        facts["is_palette_a_lut"] = palettes.is_lut(facts["palette"])
+    stored = Stored(chunked(shape, dtype, shape, lambda _: decode(), copies), "YXS", facts)
+    return [masks.with_missing_pixels(path, [stored], tiffs.read_mask)]
 
 
 def read_png(path: Path) -> list[list[Stored]]:
@@ -121,10 +132,11 @@ def read_jpeg(path: Path) -> list[list[Stored]]:
 def read_tga(path: Path) -> list[list[Stored]]:
     with TgaImagePlugin.TgaImageFile(path) as tga:
         shape, palette = (tga.height, tga.width, len(tga.getbands())), _palette(tga)
+    has_alpha = shape[2] in (2, 4)
     check_size(path, shape, True, _RUN_LENGTH * path.stat().st_size)
 
     def decode() -> np.ndarray:
         with TgaImagePlugin.TgaImageFile(path) as tga:
             return np.asarray(tga)
 
-    return _stored(path, shape, np.uint8, decode, _PILLOW_COPIES, format="TGA", palette=palette, has_alpha=True)
+    return _stored(path, shape, np.uint8, decode, _PILLOW_COPIES, format="TGA", palette=palette, has_alpha=has_alpha)

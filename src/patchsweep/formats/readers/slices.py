@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from patchsweep.errors import FileError
-from patchsweep.formats import lazy
+from patchsweep.formats import lazy, numbering
 from patchsweep.formats.chunks import chunked
 from patchsweep.formats.images import Image, check_size, is_grey
 
@@ -16,12 +16,14 @@ _PLANE_BYTES = 1 << 28
 
 
 def _coding(image: Image) -> tuple[Any, ...]:
-    palette = image.palette is None or image.palette.tobytes()
+    palette = image.palette is None or image.is_palette_a_lut or image.palette.tobytes()
     return len(image.pixels), palette, image.has_alpha, repr(image.nodata), image.bits, image.valid is None
 
 
 def stacked(slices: list[Image], folder: Path) -> Image:
     """Slices that were saved in different ways give up their stored values for what a network would see."""
+    orientations, paths = {each.orientation for each in slices}, [Path(each.name) for each in slices]
+    numbering.tell_gaps(folder, paths)
     if len({*map(_coding, slices)}) > 1 or slices[0].valid is not None:
         seen = [each.measurements() for each in slices]
         if all(len(pixels) == 1 or is_grey(np.asarray(pixels)) for pixels in seen):
@@ -44,5 +46,7 @@ def stacked(slices: list[Image], folder: Path) -> Image:
         name=str(folder),
         pyramid=(),
         is_lossy=any(each.is_lossy for each in slices),
-        slice_files=tuple(Path(each.name) for each in slices),
+        slice_files=tuple(paths),
+        orientation=min(orientations) if len(orientations) == 1 else 1,
+        file_axes=None,
     )

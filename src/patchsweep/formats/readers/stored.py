@@ -2,62 +2,20 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
-import numpy as np
-
-from patchsweep.errors import ArgumentError, FileError, whole_number
+from patchsweep.errors import FileError
 from patchsweep.formats import lazy
-from patchsweep.formats.images import Image
+from patchsweep.formats.images import FileAxes, Image
 from patchsweep.formats.lazy import Lazy
-from patchsweep.geometry import show_shape
+from patchsweep.formats.turns import Turn
+from patchsweep.geometry import Shape, show_shape
 
 DEPTHS = "ZIQ"  # tifffile's letters for slices, for a run of pages, and for an axis of a plain saved array
-TRANSPOSING = (5, 6, 7, 8)  # of the EXIF orientations
 _FEW_CHANNELS = 4
-
-
-class Reading(TypedDict, total=False):
-    """The keywords of `open_image` that choose what to read."""
-
-    axes: str | None
-    channels: str | int | Sequence[int | str] | None
-    level: int
-    series: int | None
-    time: int | None
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A `Reading`, checked."""
-
-    axes: str | None = None
-    channels: Any = None
-    level: int = 0
-    series: int | None = None
-    time: int | None = None
-
-    def __post_init__(self) -> None:
-        letters = None if self.axes is None else str(self.axes).upper().replace("S", "C")
-        if letters is not None and not (len({*letters}) == len(letters) and {*"YX"} <= {*letters} <= {*"TCZYX"}):
-            raise ArgumentError(
-                f"axes={self.axes!r} must be Y, X and any of T, C and Z in their stored order, such as ZYX or CYX"
-            )
-        given = self.channels
-        words = [] if given is None else given.split(",") if isinstance(given, str) else np.ravel(given).tolist()
-        if given is not None and not (words and all(str(word).strip() for word in words)):
-            raise ArgumentError(f"channels={given!r} must list numbers from 0 or names, such as 0,2")
-        vars(self).update(axes=letters, channels=tuple(str(word).strip() for word in words) or None)
-        for name in ("level", "series", "time"):
-            if getattr(self, name) is not None:
-                vars(self)[name] = whole_number(name, getattr(self, name), 0)
-
-    def given(self) -> dict[str, Any]:
-        """What differs from the defaults."""
-        values = {each.name: (getattr(self, each.name), each.default) for each in fields(self)}
-        return {k: ",".join(v) if k == "channels" else v for k, (v, default) in values.items() if v != default}
+_MANY_CHANNELS = 64  # a last axis up to this, and a quarter of the other two, is as likely channels as x
 
 
 @dataclass(frozen=True)
@@ -68,6 +26,7 @@ class Stored:
     axes: str  # T, C or S, Z, Y and X; one of DEPTHS for pages that are probably slices; "?" for an axis with no name
     facts: dict[str, Any] = field(default_factory=dict)
     valid: Lazy | None = None
+    is_named: bool = True  # the file states its axes, and they are not guessed from their sizes
 
     def long_axes(self) -> list[int]:
         """Those longer than 1, with y and x."""
@@ -77,17 +36,28 @@ class Stored:
     def letters(self) -> str:
         return "".join(self.axes[n] for n in self.long_axes())
 
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.pixels.shape[n] for n in self.long_axes())
+
+    @property
+    def stated(self) -> str:
+        """As `FileAxes.stated`."""
+        return self.letters if self.is_named else "?" * len(self.letters)
+
     def places(self, path: Path, given: str | None) -> dict[str, int]:
         """The stored axis for each of T, C, Z, Y and X that it has."""
-        long, stored = self.long_axes(), self.letters
-        shape = [self.pixels.shape[n] for n in long]
+        long, stored, shape = self.long_axes(), self.letters, self.shape
         if given and len(given) == self.pixels.ndim != len(long) and "?" in self.axes:
             return {letter: n for n, letter in enumerate(given)}
         found = given or re.sub(f"[{DEPTHS}]", "Z", stored.replace("S", "C"))
         if len(found) != len(long):
             raise FileError(f"{path}: has the axes {show_shape(shape)} ({stored}), which --axes {given} does not fit")
-        if len({*found}) < len(found) or not {*"YX"} <= {*found} <= {*"TCZYX"}:
+        may_end_in_channels = not self.is_named and shape[-1] <= min(_MANY_CHANNELS, min(shape[-3:-1]) // 4)
+        is_unclear = not given and found == "ZYX" and may_end_in_channels
+        if is_unclear or len({*found}) < len(found) or not {*"YX"} <= {*found} <= {*"TCZYX"}:
             example = "ZYX, CYX or TYX" if len(found) < 4 else "CZYX, ZCYX or TCYX"
+            example = f"{'ZYXC'[-len(found) :]}, {example}" if may_end_in_channels else example
             raise FileError(
                 f"{path}: has the axes {show_shape(shape)} ({stored}), whose meaning is ambiguous;"
                 f" name them with --axes, such as {example}"
@@ -98,12 +68,17 @@ class Stored:
         order = [places.get("C"), *(places[axis] for axis in "ZYX" if axis in places)]
         pixels = lazy.arranged(self.pixels, order, {places["T"]: time} if "T" in places else {})
         valid = None if self.valid is None or "Z" in places else lazy.arranged(self.valid, (None, 0, 1))
+        read_as = "".join(letter for letter, axis in places.items() if axis in self.long_axes())
         facts |= self.facts | {"time": time, "may_be_channels": is_guess and self.letters == "QYX"}
         if len(facts.get("channel_names", ())) != len(pixels):
             facts["channel_names"] = ()
-        if len(pixels) not in (2, 4):
+        if len(pixels) not in (2, 4) or "C" not in places or self.axes[places["C"]] not in "SC":
             facts["has_alpha"] = False
-        return _upright(Image(pixels, name, valid=valid, **facts))
+        axes = FileAxes(self.stated, read_as, self.shape, is_guess and not self.is_named)
+        image = Image(pixels, name, valid=valid, file_axes=axes, **facts)
+        if len(pixels) > 1 + image.has_alpha:  # indices have one channel
+            image = replace(image, is_palette_a_lut=True)
+        return image.turned(Turn.upright(image.orientation, image.rank))
 
 
 def unnamed_axes(shape: Sequence[int]) -> str:
@@ -115,37 +90,3 @@ def unnamed_axes(shape: Sequence[int]) -> str:
     if spatial and shape[-1] in (1, 3, 4) and not any(is_short[:-1]):
         return spatial + "C"
     return "?" * (len(shape) - 2) + "YX"[: len(shape)]
-
-
-def _upright(image: Image) -> Image:
-    turn, last = image.orientation, image.rank
-    if turn in TRANSPOSING:
-        order = (*range(last - 1), last, last - 1)
-        image = image.with_pixels(lambda each: lazy.arranged(each, order), placement=image.placement.transposed())
-    flipped = [axis for axis, turns in ((-2, (3, 4, 7, 8)), (-1, (2, 3, 6, 7))) if turn in turns]
-    picks = {axis: range(image.shape[axis])[::-1] for axis in flipped}
-    return image.with_pixels(lambda each: lazy.picked(each, picks)) if picks else image
-
-
-def with_chosen_channels(image: Image, words: Sequence[str] | None) -> Image:
-    if words is None:
-        return image
-    image = image.as_plane()
-    count, names = image.shape[0], [name.casefold() for name in image.channel_names]
-    numbers = []
-    for word in words:
-        if re.fullmatch("[0-9]{1,9}", word) and int(word) < count:
-            numbers.append(int(word))
-        elif names.count(word.casefold()) == 1:
-            numbers.append(names.index(word.casefold()))
-        else:
-            named = f" ({', '.join(image.channel_names)})" * bool(names)
-            raise FileError(f"{image.name}: has the channels 0 to {count - 1}{named}, so --channels can't pick {word}")
-    return replace(
-        image,
-        pixels=lazy.picked(image.pixels, {0: np.array(numbers)}),
-        has_alpha=False,
-        channel_names=tuple(image.channel_names[number] for number in numbers) if names else (),
-        pyramid=tuple(with_chosen_channels(level, words) for level in image.pyramid),
-        chosen=(tuple(numbers), count),
-    )

@@ -66,8 +66,15 @@ def pixels_of(path: Path, run: list[Any], fill: float = 0) -> Lazy:
     check_size(path, shape)
     if len(run) == 1 and first.dataoffset is not None and not first.is_multifile and first.dtype != bool:
         return bare(path.absolute(), first.dataoffset, shape, first.dtype.newbyteorder(first.parent.byteorder))
-    pages = [page for series in run for page in series]
-    if any(page is None for page in pages):
+    return pixels_of_pages(path, [page for series in run for page in series], shape, fill)
+
+
+def pixels_of_pages(path: Path, pages: list[Any], shape: Shape, fill: float = 0) -> Lazy:
+    """tifffile gives None, or a page at offset 0, for a plane that it can't find."""
+    check_size(path, shape)
+    if any(page is None or not page.offset for page in pages):
         raise ValueError("some of its planes are missing")
+    if sum(page.keyframe.size for page in pages) < math.prod(shape):
+        raise ValueError("it has fewer pages than it lists")
     leading = next((shape[:n] for n in range(len(shape)) if math.prod(shape[:n]) == len(pages)), (len(pages),))
     return _reshaped(_segments(path, pages, leading, fill), shape)

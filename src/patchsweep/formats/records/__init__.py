@@ -113,6 +113,12 @@ class Records:
         return cls.open(downloaded("cifar-100-binary", cache, url), split, coarse=coarse)
 
     @property
+    def paths(self) -> list[Path]:
+        """The files that its pixels and labels lie in."""
+        sources = {segment.source for segment in self.segments if isinstance(segment.source, Path)}
+        return [file for source in sources for file in finding.record_files(source)]
+
+    @property
     def layout(self) -> Layout:
         return self.segments[0].layout
 

@@ -1,12 +1,13 @@
 """The cache folder, and the CIFAR downloads in it. Each file appears there whole or not at all."""
 
+import math
 import os
 from pathlib import Path
 
 import pooch
 
 from patchsweep.errors import FileError
-from patchsweep.formats import files
+from patchsweep.formats import atomic, files
 from patchsweep.formats.records.finding import archive_members
 
 CIFAR_URL = "https://www.cs.toronto.edu/~kriz/"
@@ -44,8 +45,8 @@ def downloaded(name: str, cache: files.PathLike | None, url: str | None) -> Path
     if not listing.is_file() or listing.read_text() != sizes():
         _fetch(archive := folder.with_name(f"{name}.tar.gz"), CIFAR_MD5[name], url or CIFAR_URL)
         for blob in archive_members(archive, lambda _: True):
-            with files.writing(folder / blob.name) as (partial,):
+            with atomic.writing(folder / blob.name, patience=math.inf) as (partial,):
                 partial.write_bytes(blob.content)  # type: ignore[arg-type]
-        with files.writing(listing) as (partial,):
+        with atomic.writing(listing, patience=math.inf) as (partial,):
             partial.write_text(sizes())
     return folder

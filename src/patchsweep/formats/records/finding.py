@@ -72,6 +72,15 @@ def folder_files(folder: Path) -> list[Blob]:
     return found
 
 
+def record_files(path: Path) -> list[Path]:
+    """The files that records at this path may be read from: their pixels, labels and names."""
+    found = [*path.glob("*"), *path.glob("*/*")] if path.is_dir() else [*path.parent.glob("*")]
+    own = (
+        file for file in found if holds_pixels(file.name) or re.search(r"label|\.meta\.txt$|^records\.json$", file.name)
+    )
+    return [path, *(file for file in own if file.is_file() and file.suffix not in (".png", ".safetensors"))]
+
+
 def _pixel_files(blobs: list[Blob], path: Path, split: str) -> list[Blob]:
     """A file that lies beside its gzipped self counts once."""
     holders = sorted((blob for blob in blobs if holds_pixels(blob.name)), key=lambda blob: blob.name, reverse=True)

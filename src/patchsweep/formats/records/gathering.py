@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from patchsweep.errors import FileError
-from patchsweep.formats.images import is_grey
+from patchsweep.formats.channels import matched_by_name, usable_names
+from patchsweep.formats.images import Image, is_grey
+from patchsweep.formats.intensities import check_fill
 from patchsweep.formats.labelled import missing, with_channels
 from patchsweep.formats.lazy import Array
 from patchsweep.formats.readers import as_images
-from patchsweep.formats.readers.stored import Choice
+from patchsweep.formats.readers.choice import Choice
 from patchsweep.geometry import Region, Shape, patch_shape, show_shape
 
 _VALUES_AT_ONCE, _DRAWS = 1 << 24, 50
@@ -23,6 +25,12 @@ class Conformer:
 
     def __init__(self, channels: int = 0) -> None:
         self._channels, self._name, self._first = channels, "", np.empty(0)
+        self._named: Image | None = None
+
+    def in_order(self, image: Image) -> Image:
+        """With its channels in the order of the first image that names them."""
+        self._named = self._named or (image if usable_names(image) else None)
+        return (self._named and matched_by_name(image, self._named.channel_names, self._named.name)) or image
 
     def __call__(self, pixels: np.ndarray, name: str, same_size: bool) -> np.ndarray:
         if not self._name:
@@ -100,7 +108,8 @@ def patches_of(
     for number, (source, share) in enumerate(zip(sources, _shares(count, len(sources)), strict=True)):
         images = as_images(source, f"image {number}", choice=choice) if share else []
         for image, own in zip(images, _shares(share, len(images)), strict=True):
-            patch = patch_shape(patch, image.rank)
+            patch, image = patch_shape(patch, image.rank), conform.in_order(image)
+            check_fill(image)
             for patches in _patches_by_window(image.measurements(), patch, own, rng, image.name):
                 patches = patches.astype(image.measured_type, copy=False)  # nodata made them floats
                 yield conform(patches.swapaxes(0, 1), image.name, same_size=False).swapaxes(0, 1)

@@ -15,9 +15,10 @@ import PIL.Image
 
 from patchsweep import forks
 from patchsweep.errors import ArgumentError, FileError, whole_number
-from patchsweep.formats import files
+from patchsweep.formats import atomic, files
+from patchsweep.formats.guard import Guard
 from patchsweep.formats.readers import open_image
-from patchsweep.formats.readers.stored import Choice, Reading
+from patchsweep.formats.readers.choice import Choice, Reading
 from patchsweep.formats.records import Records
 from patchsweep.formats.records.finding import DESCRIPTION, FORMAT_VERSION, SPLITS, read_description
 from patchsweep.formats.records.gathering import Conformer, conformed, patches_of
@@ -39,8 +40,13 @@ def _class_folders(source: Path, split: str) -> tuple[dict[str, Labelled], list[
     splits = {f.name.lower(): files.subfolders(f) for f in folders} if has_splits else {split: folders}
     classes = sorted({folder.name for own in splits.values() for folder in own})
     numbers = {name: number for number, name in enumerate(classes)}
+    pictures = {folder: files.images_in(folder) for own in splits.values() for folder in own}
+    for parent in {source, *(folder.parent for folder in pictures)}:
+        files.tell_passed_over(parent, files.subfolders(parent))
+    for folder, own in pictures.items():
+        files.tell_passed_over(folder, own)
     return {
-        name: [(path, numbers[folder.name]) for folder in own for path in files.images_in(folder)]
+        name: [(path, numbers[folder.name]) for folder in own for path in pictures[folder]]
         for name, own in splits.items()
     }, classes
 
@@ -85,20 +91,15 @@ def _pictures(
     advance(len(paths) % _PICTURES_AT_ONCE)
 
 
-def _is_there(out: Path, run: str, overwrite: bool) -> bool:
-    """Of all folders, only an empty one or one of packed records is ever replaced."""
-    if not out.is_dir():
-        files.refuse_to_replace(out, overwrite)
-        return False
-    held, own = {path.name for path in out.iterdir()}, {f"{s}-{k}.npy" for s in SPLITS for k in ("images", "labels")}
-    if held and not {DESCRIPTION} <= held <= {DESCRIPTION, ".DS_Store", *own}:
-        raise FileError(f"{out}: is a folder that holds something other than records; choose another place")
+def _is_there(out: Path, run: str, guard: Guard) -> bool:
+    """Whether this run's records are there. If not, it raises unless they may be written."""
+    atomic.clear_leftovers(out)
     with contextlib.suppress(FileError, KeyError):
         description = read_description(Blob(out / DESCRIPTION))
-        if not overwrite and description["run"] == run and all(Records.open(out, s) for s in description["splits"]):
+        is_same = not guard.overwrite and description["run"] == run
+        if is_same and all(Records.open(out, split) for split in description["splits"]):
             return True
-    if held and not overwrite:
-        raise FileError(f"{out}: different records are already there; replace them with --overwrite")
+    guard.check(out, is_folder=True)
     return False
 
 
@@ -132,10 +133,14 @@ def pack(
         raise ArgumentError("size is for class folders, and count goes with patch")
     size, total = size and per_axis("size", size, 2), whole_number("count", DEFAULT_PATCHES if count is None else count)
     if patch is None:
+        if source.resolve() in out.resolve().parents:
+            raise FileError(f"{out}: would be one of the class folders in {source}; choose another place")
         splits, classes = _class_folders(source, split)
     else:
         sources = [source] if stack else files.list_images(source)
         splits, classes = {split: [(path, -1) for path in sources]}, None
+        if not stack:
+            files.tell_passed_over(source, sources, out)
     listed = [(name, label, files.digest(path)) for name, own in splits.items() for path, label in own]
     options: tuple[Any, ...] = (
         classes,
@@ -162,8 +167,8 @@ def pack(
                 parts = patches_of(sources, patch, total, np.random.default_rng(seed), conform, choice, advance)
             write_array(folder / f"{name}-images.npy", parts)
 
-    if not _is_there(out, run, overwrite):
-        with files.writing(out) as (folder,):
+    if not _is_there(out, run, Guard(overwrite, source, [path for own in splits.values() for path, _ in own])):
+        with atomic.writing(out) as (folder,):
             folder.mkdir()
             conformed(functools.partial(write, folder))
             description = {"format_version": FORMAT_VERSION, "classes": classes, "splits": [*splits], "run": run}

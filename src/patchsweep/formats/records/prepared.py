@@ -2,13 +2,14 @@
 
 import contextlib
 import hashlib
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 
 from patchsweep.errors import ArgumentError, FileError
-from patchsweep.formats import files
+from patchsweep.formats import atomic
 from patchsweep.formats.records.parsers import Blob, read_images
 from patchsweep.formats.records.segments import Segment
 from patchsweep.formats.records.writing import write_array
@@ -52,6 +53,6 @@ def prepared(recipe: str, own: Chunks, training: Chunks, folder: Path) -> Segmen
         results = (recipes.yuv_contrast(chunk, mean, std) for chunk in own())
     else:
         results = (recipes.ycrcb_equalised(chunk) for chunk in own())
-    with files.writing(path) as (partial,):
+    with atomic.writing(path, patience=math.inf) as (partial,):
         write_array(partial, results)
     return read_images(Blob(path), is_channel_first=True)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from patchsweep.errors import FileError, extra
-from patchsweep.formats import files, geo
+from patchsweep.formats import atomic, companions, files
+from patchsweep.formats.guard import Guard
 from patchsweep.formats.images import Image
-from patchsweep.formats.writers.series import Series
+from patchsweep.formats.writers.series import Series, as_stored
 
-_TIFFS = (".tif", ".tiff", ".btf", ".tf8")
+_TIFFS = companions.TIFF_SUFFIXES
 _MODULES = dict.fromkeys(_TIFFS, "tiffs") | {".png": "pngs", ".tga": "tgas", ".zarr": "zarrs", ".npy": "npys"}
 _MODULES |= dict.fromkeys((".nii", ".nii.gz"), "niftis")
 _PNG_TYPES = (np.uint8, np.uint16)
@@ -34,7 +35,8 @@ def output_ending(source: Path, dtype: np.dtype) -> str:
         return ".ome.zarr" if suffix == ".zarr" else ".ome.tif"
     if suffix in _MODULES and suffix not in (".png", ".tga"):
         return ending(source)
-    return ".png" if dtype in _PNG_TYPES and not geo.sidecars(source) else ".tif"
+    is_on_a_map = companions.world_file(source) or companions.placing_aux_xml(source)
+    return ".png" if dtype in _PNG_TYPES and not is_on_a_map else ".tif"
 
 
 def check_format(path: Path, dtype: np.dtype, is_volume: bool = False, images: Sequence[Image] = ()) -> None:
@@ -60,6 +62,8 @@ def check_format(path: Path, dtype: np.dtype, is_volume: bool = False, images: S
 
 def write_images(path: Path, images: Sequence[Image], note: str = "", scratch: Path | None = None) -> None:
     """The series and time points of one file, with their metadata. A large pyramid passes through `scratch`."""
+    if files.suffix(path) != ".npy":  # which can't hold an orientation, and stays as `Model.predict` gives it
+        images = [*map(as_stored, images)]
     groups = itertools.groupby(images, lambda image: image.series)
     _module(path).write(path, [Series.of([*frames], scratch) for _, frames in groups], note)
 
@@ -67,6 +71,18 @@ def write_images(path: Path, images: Sequence[Image], note: str = "", scratch: P
 def write_picture(path: Path, pixels: np.ndarray, note: str = "") -> None:
     """(y, x) values, or (3, y, x) colours."""
     write_images(path, [Image(pixels.reshape(-1, *pixels.shape[-2:]), str(path))], note)
+
+
+def check_picture(path: Path, note: str, guard: Guard) -> None:
+    """Raise unless a picture may go here. One of the same kind from an earlier run gives way."""
+    guard.check(path, is_by_product=read_note(path) == note)
+    atomic.clear_leftovers(path)
+
+
+def save_picture(path: Path, pixels: np.ndarray, note: str) -> None:
+    """As `write_picture`, but whole or not at all."""
+    with atomic.writing(path) as (partial,):
+        write_picture(partial, pixels, note)
 
 
 def read_note(path: Path) -> str | None:

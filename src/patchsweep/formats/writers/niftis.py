@@ -10,11 +10,13 @@ import numpy as np
 
 from patchsweep.errors import extra
 from patchsweep.formats import legend
-from patchsweep.formats.placement import UNITS
+from patchsweep.formats.ownership import NOTE
+from patchsweep.formats.placement import UNITS, Form
 from patchsweep.formats.readers.arrays import nifti_comment
-from patchsweep.formats.writers.series import NOTE, Series
+from patchsweep.formats.writers.series import Series
 
 _LONGEST_SIDE = 32767  # in NIfTI-1
+_ALIGNED = 2  # NIfTI's code for a space that is another file's
 _UNITS = {"um": "micron", "mm": "mm", "m": "meter"}
 
 
@@ -25,12 +27,11 @@ def _header(nibabel: Any, series: Series, axes: str, note: str) -> Any:
     header.set_data_shape(shape)
     unit = placement.unit if placement.unit in _UNITS or placement.unit not in UNITS else "um"
     factor = UNITS[placement.unit][0] if unit != placement.unit else 1
-    sizes, affine = np.nan_to_num(np.multiply(placement.spacing[::-1], factor), nan=1), placement.affine
-    if affine is None:
-        affine = np.diag([*sizes, 1])
-        affine[:3, 3] = np.multiply(placement.origin[::-1], factor)
-    header.set_qform(affine, placement.affine_code)
-    header.set_sform(affine, placement.affine_code)
+    plain = np.diag([*np.nan_to_num(np.multiply(placement.spacing[::-1], factor), nan=1), 1])
+    plain[:3, 3] = np.multiply(placement.origin[::-1], factor)
+    sform, qform = placement.forms or [Form(plain, _ALIGNED)] * 2
+    header.set_sform(*sform)
+    header.set_qform(*qform)
     header["pixdim"][4] = placement.seconds or 1
     header.set_xyzt_units(_UNITS.get(unit), "sec" if placement.seconds else None)
     header.set_intent("label" if image.class_names and not series.is_rgb else "none")

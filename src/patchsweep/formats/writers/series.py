@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -12,10 +12,21 @@ from patchsweep.formats import lazy
 from patchsweep.formats.images import Image
 from patchsweep.formats.lazy import Array
 from patchsweep.formats.pieces import Pieces
+from patchsweep.formats.turns import Turn
 from patchsweep.geometry import Region, Shape, shrunk, times
 
-NOTE = "patchsweep"
 _LEVEL_IN_MEMORY = 1 << 23
+
+
+def as_stored(image: Image) -> Image:
+    """An upright result, turned back onto its source's stored pixels, where napari, ImageJ and GDAL expect it."""
+    back = Turn.upright(image.orientation, image.rank).back
+    turned = image.turned(back)
+    if not back or not image.finer or not turned.finer:
+        return turned
+    # With a stride, a flip makes the last pixel that was kept the first.
+    shift = np.subtract(turned.finer.first, back.sizes(image.finer.first)) / turned.finer.step
+    return replace(turned, placement=turned.placement.resampled((1,) * image.rank, shift.tolist()))
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,13 @@ import tifffile
 from patchsweep.formats import lazy, legend
 from patchsweep.formats.images import Image
 from patchsweep.formats.placement import UNITS
+from patchsweep.formats.writers import display
 from patchsweep.formats.writers.series import Series
 from patchsweep.geometry import Region, Shape, round_up
 
 _NOTE_TAG = 65000  # a private tag, which leaves the description to the axes
 _GDAL_METADATA, _GDAL_NODATA = 42112, 42113
+_ORIENTATION = 274
 _TILE, _STRIP_BYTES = 512, 1 << 18
 _MOST_IN_STRIPS, _WIDEST_STRIP, _MOST_CLASSIC_BYTES = 1 << 28, 1 << 15, 3 * 10**9
 _OME_UNITS = {"um": "\u00b5m", "inch": "in", "": "pixel"}
@@ -36,9 +38,10 @@ def _dialect(path: Path, found: list[Series]) -> str:
     height, width = series.shape("YX")
     if height * width > _MOST_IN_STRIPS or width > _WIDEST_STRIP or series.pixels.nbytes > _MOST_CLASSIC_BYTES:
         return "ome"
-    if not {*"TZ"} & {*series.axes} and (not image.spacing or image.unit in ("inch", "cm")):
-        return "plain"
     suits = image.dtype == np.uint8 or (image.palette is None and image.dtype in (np.uint16, np.float32))
+    needs_range = suits and image.dtype != np.uint8 and display.value_range(image)
+    if not {*"TZ"} & {*series.axes} and (not image.spacing or image.unit in ("inch", "cm")) and not needs_range:
+        return "plain"
     return "imagej" if suits else "ome"
 
 
@@ -66,6 +69,9 @@ def _imagej(series: Series) -> dict[str, Any]:
     corners = zip("ZYX", placement.origin, strict=True)
     said |= {f"{axis.lower()}origin": -corner / sizes[axis] for axis, corner in corners if corner and axis in sizes}
     said |= {"finterval": placement.seconds} if placement.seconds else {}
+    if ends := display.value_range(image):
+        said |= {"min": float(ends[0]), "max": float(ends[1])}
+        said |= {"Ranges": tuple(map(float, ends)) * image.shape[0]} if image.shape[0] > 1 else {}
     said |= {"Labels": [*image.channel_names] * math.prod(series.shape("TZ"))} if image.channel_names else {}
     return said | ({"Info": "\n".join(f"{v} = {n}" for v, n in image.class_names.items())} if image.class_names else {})
 
@@ -73,6 +79,9 @@ def _imagej(series: Series) -> dict[str, Any]:
 def _gdal_tags(image: Image) -> dict[int, str]:
     rows = [(f"CLASS_{value}", name, "") for value, name in image.class_names.items()]
     rows += [("DESCRIPTION", name, f' sample="{n}" role="description"') for n, name in enumerate(image.channel_names)]
+    if image.class_names and image.shape[0] == 1 and display.colour_table(image) is None:
+        stated = zip(("MINIMUM", "MAXIMUM"), (min(image.class_names), max(image.class_names)), strict=True)
+        rows += [(f"STATISTICS_{name}", str(value), ' sample="0"') for name, value in stated]
     # GDAL unescapes an item's text twice.
     items = "".join(f"<Item name={quoteattr(key)}{more}>{escape(escape(text))}</Item>" for key, text, more in rows)
     return {_GDAL_METADATA: f"<GDALMetadata>{items}</GDALMetadata>"} | (
@@ -104,11 +113,13 @@ def _layout(series: Series, dialect: str) -> dict[str, Any]:
     axes = "".join(axis for axis in "TZCYX" if axis in series.axes)
     axes = axes.replace("C", "") + "S" if series.is_rgb else axes
     options: dict[str, Any] = {"shape": series.shape(axes), "dtype": image.dtype, "metadata": {"axes": axes}}
-    options["photometric"] = "rgb" if series.is_rgb else "minisblack" if image.palette is None else "palette"
     options["compression"] = None if image.dtype.kind == "f" else "zlib"
-    if image.palette is not None:
-        options["colormap"] = np.zeros((3, 256**image.dtype.itemsize), np.uint16)
-        options["colormap"][:, : len(image.palette)] = image.palette.T.astype(np.uint16) * 257
+    # ImageJ takes no palette past 8 bits, but a LUT for values that stay grey.
+    is_lut = dialect == "imagej" and image.dtype != np.uint8
+    table = display.imagej_lut(image) if is_lut else display.colour_table(image)
+    options["photometric"] = "rgb" if series.is_rgb else "minisblack" if table is None or is_lut else "palette"
+    if table is not None:
+        options["colormap"] = table.astype(np.uint16) * 257
     if dialect == "geo" and "C" in axes:
         options["planarconfig"] = "separate"
     if dialect in ("ome", "geo"):
@@ -136,8 +147,9 @@ def write(path: Path, found: list[Series], note: str) -> None:
         for series in found:
             image, geo = series.image, series.image.placement.geo
             halvings = series.halvings(_TILE) if dialect in ("ome", "geo") else []
+            has_legend = image.class_names or image.finer or image.orientation != 1
             texts = {_NOTE_TAG: note} | (_gdal_tags(image) if geo else {})
-            texts |= {legend.TIFF_TAG: json.dumps(legend.of(image))} if image.class_names or image.finer else {}
+            texts |= {legend.TIFF_TAG: json.dumps(legend.of(image))} if has_legend else {}
             for level, step in series.levels(halvings):
                 options = _layout(level, dialect) | _resolution(image, dialect, step)
                 if level is not series:
@@ -145,7 +157,8 @@ def write(path: Path, found: list[Series], note: str) -> None:
                     continue
                 options["metadata"] |= _ome(image, note) if is_ome else _imagej(series) if dialect == "imagej" else {}
                 options |= {"metadata": None} if dialect == "geo" else {"subifds": len(halvings) or None}
-                tags = [(code, "s", 0, text.encode(), True) for code, text in texts.items()]
+                tags: list[tuple[Any, ...]] = [(code, "s", 0, text.encode(), True) for code, text in texts.items()]
+                tags += [(_ORIENTATION, "H", 1, image.orientation, False)] * (image.orientation != 1)
                 tiff.write(**options, extratags=tags + (geo.extratags() if geo else []))
 
 

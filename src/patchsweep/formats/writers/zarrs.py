@@ -1,16 +1,23 @@
 """Write OME-Zarr with a pyramid: 0.5 for a source of that version, and otherwise 0.4, which more viewers read."""
 
+import copy
 import functools
+import math
+import re
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tifffile
 import zarr
 
 from patchsweep.formats import lazy, legend
-from patchsweep.formats.placement import UNITS, Placement
-from patchsweep.formats.writers.series import NOTE, Series
+from patchsweep.formats.images import Image, OmeLayout
+from patchsweep.formats.ownership import NOTE
+from patchsweep.formats.placement import UNITS, Placement, length_unit
+from patchsweep.formats.writers.series import Series
 from patchsweep.geometry import Region
 
 _CHUNKS = {2: (1, 1, 1, 1024, 1024), 3: (1, 1, 32, 256, 256)}
@@ -42,6 +49,27 @@ def multiscales(axes: Sequence[str], levels: dict[str, Placement]) -> dict[str, 
     return {"axes": [*map(axis, axes)], "datasets": datasets}
 
 
+def _as_in_source(scales: dict[str, Any], image: Image, layout: OmeLayout) -> dict[str, Any]:
+    """`multiscales` with the source's own names, units and clock, since napari converts none of them."""
+    factors, time = [], None
+    for number, axis in enumerate(scales["axes"]):
+        own = layout.axes.get(axis["name"].upper(), axis)
+        units = image.unit, length_unit(own.get("unit"))
+        factors.append(UNITS[units[0]][0] / UNITS[units[1]][0] if {*units} <= {*UNITS} else 1)
+        scales["axes"][number], time = {"type": axis["type"]} | dict(own), number if axis["name"] == "t" else time
+    for level in scales["datasets"]:
+        for each, of_time in zip(level["coordinateTransformations"], (0, 1), strict=True):
+            each[each["type"]] = values = np.multiply(each[each["type"]], factors).tolist()
+            if time is not None:
+                values[time] = layout.time_origin + image.time * layout.time_scale if of_time else layout.time_scale
+    return scales
+
+
+def _channel(name: str, colour: int, end: float) -> dict[str, Any]:
+    window = {"min": 0, "max": end, "start": 0, "end": end}
+    return {"label": name, "color": f"{colour:06X}", "active": True, "window": window}
+
+
 def _classes(series: Series) -> dict[str, Any]:
     image = series.image
     if series.is_rgb or not image.class_names:
@@ -50,24 +78,22 @@ def _classes(series: Series) -> dict[str, Any]:
             [*_RGB.values()] if series.is_rgb else [*image.class_colours.values()],
             255 if series.is_rgb else 1,
         )
-        window = {"min": 0, "max": end, "start": 0, "end": end}
-        rows = [
-            {"label": n, "color": f"{c:06X}", "active": True, "window": window}
-            for n, c in zip(names, colours, strict=False)
-        ]
+        rows = [_channel(name, colour, end) for name, colour in zip(names, colours, strict=False)]
         return {"omero": {"channels": rows}} if rows else {}
     colors = [
         {"label-value": value, "rgba": [*colour.to_bytes(3), 255]} for value, colour in image.class_colours.items()
     ]
     properties = [{"label-value": value, "name": name} for value, name in image.class_names.items()]
-    return {"image-label": {"colors": colors, "properties": properties}}
+    # In a plate or a collection, viewers show labels as an image, which needs a range.
+    shown = {"channels": [_channel("labels", 0xFFFFFF, max(image.class_names))]}
+    return {"image-label": {"colors": colors, "properties": properties}, "omero": shown}
 
 
 def _describe(group: Any, said: dict[str, Any]) -> None:
     if group.metadata.zarr_format == 3:
         group.attrs["ome"] = {"version": "0.5"} | said
         return
-    for part in (*said.get("multiscales", ()), *filter(None, [said.get("image-label")])):
+    for part in (*said.get("multiscales", ()), *filter(None, map(said.get, ("image-label", "plate", "well")))):
         part["version"] = "0.4"
     group.attrs.update(said)
 
@@ -77,9 +103,12 @@ def _put(array: Any, block: Region, values: np.ndarray) -> None:
 
 
 def _write_series(group: Any, series: Series) -> None:
-    image, kept, placements = series.image, [*map("TCZYX".index, series.axes)], {}
-    axes, is_new = [*series.axes.lower()], group.metadata.zarr_format == 3
-    options = {"dimension_names": axes} if is_new else {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
+    image, placements, is_new = series.image, {}, group.metadata.zarr_format == 3
+    layout = image.ome
+    letters = [axis for axis in "TCZYX" if axis in series.axes or (layout and axis in layout.axes)]
+    kept, axes = [*map("TCZYX".index, letters)], [axis.lower() for axis in letters]
+    names = [layout.axes[axis]["name"] if layout and axis in layout.axes else axis.lower() for axis in letters]
+    options = {"dimension_names": names} if is_new else {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
     codec = (
         {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
         if is_new
@@ -107,16 +136,38 @@ def _write_series(group: Any, series: Series) -> None:
         lazy.copy(pixels, lazy.blocks(pixels, pixels.ndim, chunks), functools.partial(_put, array))
         placements[str(number)] = sized.shrunk(step)
     scales = multiscales(axes, placements) | {"name": "labels" if image.class_names else "image", "type": "nearest"}
+    scales = _as_in_source(scales, image, layout) if layout else scales
     _describe(group, {"multiscales": [scales]} | _classes(series))
     group.attrs[legend.KEY] = legend.of(image)
 
 
+def _describe_collection(root: Any, path: Path, found: list[Series]) -> None:
+    """bioformats2raw's layout, whose readers find the images through its OME-XML."""
+    xml = tifffile.OmeXml(UUID=str(uuid.UUID(int=0)), Creator="patchsweep")
+    for series in found:
+        shape = series.shape("TCZYX")
+        dtype = series.pixels.dtype if series.pixels.dtype.itemsize < 8 else np.dtype(np.float64)
+        xml.addimage(dtype, shape, (math.prod(shape[:3]), 1, 1, *shape[3:], 1), axes="TCZYX")
+    _describe(root, {"bioformats2raw.layout": 3})
+    _describe(root.create_group("OME"), {"series": [*map(str, range(len(found)))]})
+    text = re.sub("<TiffData[^>]*/>", "<MetadataOnly/>", xml.tostring(declaration=True))
+    (path / "OME" / "METADATA.ome.xml").write_text(text, "utf-8")
+
+
 def write(path: Path, found: list[Series], note: str) -> None:
     root = zarr.create_group(path, zarr_format=3 if found[0].image.format == "OME-Zarr 0.5" else 2)
-    for number, series in enumerate(found):
-        _write_series(root.create_group(str(number)) if found[1:] else root, series)
-    if found[1:]:
-        _describe(root, {"bioformats2raw.layout": 3})
+    layouts = [layout for series in found if (layout := series.image.ome) and layout.groups]
+    if layouts and len(layouts) == layouts[0].images:  # the whole plate or well
+        for series, layout in zip(found, layouts, strict=True):
+            _write_series(root.require_group(layout.path), series)
+        for name, said in {name: said for layout in layouts for name, said in layout.groups.items()}.items():
+            _describe(root[name] if name else root, copy.deepcopy(dict(said)))
+    elif found[1:]:
+        for number, series in enumerate(found):
+            _write_series(root.create_group(str(number)), series)
+        _describe_collection(root, path, found)
+    else:
+        _write_series(root, found[0])
     root.attrs[NOTE] = note
 
 

@@ -72,7 +72,7 @@ def _from_neighbours(graph: Graph, source: int, apart: int, weights: list[Tensor
 
 def _smoothed(graph: Graph) -> Graph:
     """A texture's scores are noisy from pixel to pixel."""
-    size, classes, taps = graph.nodes[-1].size, graph.features, torch.tensor([1, 4, 1]) / 6
+    size, classes, taps = graph.nodes[-1].size, graph.features, torch.tensor([1, 4, 1]).float() / 6
     graph = _padded(graph, _last(graph), (1, 1), "replicate")
     tensors = {"weight": taps.outer(taps).repeat(classes, 1, 1, 1)}
     return graph.with_node(

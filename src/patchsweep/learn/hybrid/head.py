@@ -14,6 +14,7 @@ from patchsweep.learn.fit import Budget, Optimiser, fast_floats, optimise
 from patchsweep.learn.hybrid.columns import gains_of, widths_of
 from patchsweep.learn.hybrid.trunk import is_deep
 from patchsweep.learn.hybrid.views import Rows
+from patchsweep.learn.isolation import own_randomness
 from patchsweep.learn.metrics import Score, confusion
 
 _BATCH, _MASKS, _ROWS_AT_ONCE = 512, 4096, 4096
@@ -64,7 +65,8 @@ class Head(nn.Module):
         super().__init__()
         self._recipe, widths = _SCENE if is_deep(trunk) else _TEXTURE, widths_of(trunk)
         units = self._recipe.units
-        self.widths, self.hidden, self.scores = widths, nn.Linear(sum(widths), units), nn.Linear(units, classes)
+        with own_randomness():
+            self.widths, self.hidden, self.scores = widths, nn.Linear(sum(widths), units), nn.Linear(units, classes)
 
     def _logits(self, rows: Tensor) -> Tensor:
         with fast_floats(rows.device) as dtype:
@@ -99,9 +101,10 @@ class Head(nn.Module):
         """Step by step. Each source fills an equal part of a batch, with rare classes more often than they occur."""
         shares, width, steps = class_shares(counts, _BALANCE), self.hidden.in_features, budget.steps or 1
         drawn = [each.draw(shares, (steps, _BATCH // len(sources)), rng) for each in sources]
-        keep = torch.full((width,), 1 - self._recipe.trunk_dropout)
+        keep = torch.full((width,), 1 - self._recipe.trunk_dropout, dtype=torch.float32)
         keep[: self.widths[0]] = 1 - self._recipe.detail_dropout
-        masks = ((torch.rand(_MASKS, width) < keep) / keep).to(rows.values)  # new ones would take most of a step
+        with own_randomness():  # new masks would take most of a step
+            masks = ((torch.rand(_MASKS, width) < keep) / keep).to(rows.values)
 
         def batch(step: int) -> tuple[Tensor, Tensor]:
             own, start = [*zip(sources, (each[step] for each in drawn), strict=True)], rng.integers(_MASKS - _BATCH)
@@ -115,4 +118,4 @@ class Head(nn.Module):
 
 def labelled(rows: Rows, classes: int, with_held: bool) -> Examples:
     numbers = np.flatnonzero((rows.targets >= 0) & ~rows.is_scored & (with_held | ~rows.is_held))
-    return Examples(numbers, torch.from_numpy(rows.targets[numbers]).long(), torch.eye(classes))
+    return Examples(numbers, torch.from_numpy(rows.targets[numbers]).long(), torch.eye(classes).float())

@@ -20,6 +20,7 @@ from patchsweep.learn.hybrid.detail import Detail, DetailClassifier, TurnedWindo
 from patchsweep.learn.hybrid.head import Examples, Head, labelled, standardise
 from patchsweep.learn.hybrid.trunk import Colours, is_deep, load_trunk, shallow, taps_of
 from patchsweep.learn.hybrid.views import MOST_VIEWS, Rows, Views
+from patchsweep.learn.isolation import own_randomness
 from patchsweep.learn.model import Model
 from patchsweep.learn.progress import Status
 from patchsweep.preprocess import Preprocess
@@ -46,7 +47,7 @@ class Networks:
         depth = 1 if data.rank == 2 else 1 + 2 * int(np.clip(round(4 * min(spacing[1:]) / spacing[0]), 1, 4))
         images = data.images[:: len(data.images) // 16 + 1]
         sample = np.hstack([image.reshape(len(image), -1)[:, :: image[0].size // 4093 + 1] for image in images])
-        trunk = load_trunk(backbone, Colours.of(sample, preprocess).of_middle(depth))
+        trunk = load_trunk(backbone, Colours.of(sample, preprocess), depth)
         return cls(trunk, Detail(trunk.channels), depth)
 
     @classmethod
@@ -74,6 +75,8 @@ class _Run:
 
     def _tell(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)
+        if self._budget.steps:  # every stage spends the budget's steps, whatever its own work is
+            self.status = replace(self.status, step=math.ceil(round(self.status.done * self._budget.steps, 6)))
         self._report(self.status)
 
     def _seconds_until(self, share: float) -> float:
@@ -154,7 +157,8 @@ def train_hybrid(
     with first_interrupt() as interrupted:
         run = _Run(held, start.preprocess, budget, augment, seed, report, interrupted)
         views = Views(held, start.preprocess, networks.depth, augment, memory, seed)
-        classifier = DetailClassifier(networks.detail, len(held.data.classes)).to(start.device)
+        with own_randomness():
+            classifier = DetailClassifier(networks.detail, len(held.data.classes)).to(start.device)
         if trains_detail and is_deep(networks.trunk):
             can_choose = views.held >= _ENOUGH_EVIDENCE and bool(taps_of(shallow(networks.trunk)))
             run.train_detail(networks, classifier, _FIRST_ROUND if can_choose else _ONLY_ROUND)

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from patchsweep.errors import ArgumentError, Error, LayerError
 from patchsweep.formats.labelled import ValueRange
-from patchsweep.graph.capture import capture_image
+from patchsweep.graph.capture import capture_image, first_convolution
 from patchsweep.graph.growth import grown, with_folded_norms
 from patchsweep.graph.sources import snapshot
 from patchsweep.graph.table import Graph
@@ -50,17 +50,30 @@ class Colours:
         opponents = np.array([[1, 1, 1], [1.22, 0, -1.22], [-0.71, 1.41, -0.71]]).T  # brightness, and two of hue
         return cls(opponents[:, : axes.shape[1]] @ axes.T / (math.sqrt(variances.sum()) or 1), np.zeros(3), False)
 
+    def for_trunk(self, channels: int, backbone: str) -> Self:
+        """For a trunk of other than 3 channels, which takes the mean of the colours or each of the image's own."""
+        if channels == len(self.matrix):
+            return self
+        if channels == 1:
+            return replace(self, matrix=self.matrix.mean(0, keepdims=True), shift=self.shift.mean(keepdims=True))
+        if channels != (own := self.matrix.shape[1]):
+            raise ArgumentError(f"the backbone {backbone} takes {channels} channels, but the images have {own}")
+        return replace(self, matrix=np.eye(channels), shift=np.zeros(channels), are_natural=False)
+
     def of_middle(self, depth: int) -> Self:
         """For an input that has each channel on so many slices."""
-        return replace(self, matrix=(self.matrix[:, :, None] * (np.arange(depth) == depth // 2)).reshape(3, -1))
+        return replace(
+            self, matrix=(self.matrix[:, :, None] * (np.arange(depth) == depth // 2)).reshape(len(self.matrix), -1)
+        )
 
 
 class _Marked(nn.Module):
     def __init__(self, stages: Any, count: int, colours: Colours) -> None:
         super().__init__()
-        self.colours, self.stages = nn.Conv2d(colours.matrix.shape[1], 3, 1), stages
-        mean, std = (np.array(stages.pretrained_cfg[name]) for name in ("mean", "std"))
-        mean, std = (mean, std) if colours.are_natural else (np.zeros(3), np.ones(3))
+        count_in = len(colours.matrix)
+        self.colours, self.stages = nn.Conv2d(colours.matrix.shape[1], count_in, 1), stages
+        mean, std = (np.resize(stages.pretrained_cfg[name], count_in) for name in ("mean", "std"))
+        mean, std = (mean, std) if colours.are_natural else (np.zeros(count_in), np.ones(count_in))
         self.colours.weight.data = torch.tensor(colours.matrix / std[:, None], dtype=torch.float32)[..., None, None]
         self.colours.bias = nn.Parameter(torch.tensor((colours.shift - mean) / std, dtype=torch.float32))
         self.ends = nn.ModuleList(nn.Identity() for _ in range(count))
@@ -108,9 +121,11 @@ def _middle_block(graph: Graph, start: int, end: int) -> list[int]:
     return [middle + (nodes[middle + 1].op == "elementwise" and nodes[middle + 1].inputs == (middle,))]
 
 
-def load_trunk(backbone: str, colours: Colours) -> Graph:
-    """`backbone` is timm's name for a convolutional network, or a folder that holds one."""
+def load_trunk(backbone: str, colours: Colours, depth: int = 1) -> Graph:
+    """`backbone` is timm's name for a convolutional network, or a folder with one. It gets `depth` slices."""
     stages = _create(backbone)
+    first = first_convolution(stages)
+    colours = colours.for_trunk(first.in_channels if first else 3, backbone).of_middle(depth)
     strides = stages.feature_info.reduction()
     net = _Marked(stages, len(strides), colours).eval()
     try:

@@ -1,0 +1,137 @@
+"""The one rule for what an output may replace.
+
+It never replaces or joins anything that the same call reads. It replaces a folder only if patchsweep wrote all that is
+in it. And it replaces anything else only with `overwrite`, or if that is a by-product of an earlier run.
+"""
+
+import contextlib
+import errno
+import functools
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from patchsweep.errors import FileError
+from patchsweep.formats import atomic, companions, files
+from patchsweep.formats.ownership import foreign_content
+
+_Identity = tuple[int, int]  # a file's device and inode, which are the same through any link or letter case
+_LISTED_SUFFIXES = (*files.IMAGE_SUFFIXES, ".geojson")
+
+
+def _identity(path: Path) -> _Identity | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def paths_in(source: Any) -> Iterator[Path]:
+    """The files and folders behind an argument: a path, an open image, a stored array, or a list of those."""
+    if isinstance(source, str | os.PathLike):
+        yield Path(source)
+    elif isinstance(source, list | tuple):
+        for each in source:
+            yield from paths_in(each) if not isinstance(each, int | float) else ()
+    elif source is not None:
+        store = getattr(getattr(source, "store", None), "root", None)  # of a Zarr array
+        yield from paths_in([getattr(source, "paths", None), getattr(source, "filename", None), store])
+
+
+class Guard:
+    """Decides what one call may write. `reads` are its arguments that may be, or lead to, files."""
+
+    def __init__(self, overwrite: bool, *reads: Any) -> None:
+        self.overwrite, self._writable = overwrite, set[Path]()
+        self._given = [*paths_in(reads)]
+
+    @functools.cached_property
+    def _folders(self) -> dict[_Identity | None, Path]:
+        """The folders and Zarrs that are read, with the Zarrs in those folders."""
+        given = [path for path in self._given if os.path.isdir(path)]  # noqa: PTH112  # this never raises
+        listed = (file for folder in filter(files.is_folder, given) for file in files.files_in(folder, [".zarr"]))
+        return {_identity(path): path for path in (*given, *listed)}
+
+    @functools.cached_property
+    def _read(self) -> dict[_Identity | None, Path]:
+        """Everything that is read, and the folders around it, each with a file that it holds."""
+        folders = filter(files.is_folder, self._folders.values())
+        inputs = [
+            *self._given,
+            *(file for each in folders for file in files.files_in(each, [*_LISTED_SUFFIXES, ".json"])),
+        ]
+        found = {}
+        for path in filter(_identity, inputs):
+            for file in (path, *companions.of(path)):
+                found[_identity(file)] = file
+        for parent, file in {Path(os.path.realpath(file)).parent: file for file in found.values()}.items():
+            found = {_identity(folder): file for folder in (parent, *parent.parents)} | found
+        return found
+
+    def _check_apart(self, path: Path, identity: _Identity | None) -> None:
+        if identity and (read := self._read.get(identity)):
+            raise FileError(f"{path}: the output would replace the inputs, such as {read}; choose another place")
+        if not self._folders:
+            return
+        for depth, parent in enumerate(Path(os.path.realpath(path.parent), path.name).parents):
+            if folder := self._folders.get(_identity(parent)):
+                is_listed = not depth and files.suffix(path) in _LISTED_SUFFIXES
+                if is_listed or files.is_zarr(folder):
+                    raise FileError(f"{path}: the output would mix with the images in {folder}; choose another place")
+
+    def _check_writable(self, path: Path) -> None:
+        if path.parent in self._writable:
+            return
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            cause = error.strerror if error.errno == errno.ENOSPC else f"{folder} is not a writable folder"
+            raise FileError(f"{path}: can't be written, because {cause}") from None
+        self._writable.add(path.parent)
+
+    def check_folder(self, folder: Path, images: Iterable[Path]) -> None:
+        """Raise unless a folder can take results that are named after these images."""
+        identity = _identity(folder)
+        if identity and identity in {*self._folders, *map(_identity, {image.parent for image in images})}:
+            raise FileError(f"{folder}: the outputs would replace or mix with the inputs; choose another place")
+        if files.is_zarr(folder):
+            raise FileError(f"{folder}: is a Zarr, but a folder for several outputs is needed")
+        self._check_apart(folder / "an output", None)
+        self._check_writable(folder / "an output")
+
+    def check_place(self, path: Path, is_folder: bool = False) -> bool:
+        """Raise if an output can't go here even with `overwrite`. Return whether something is in its way."""
+        with atomic.failing_to_write(path):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                path.lstat()  # which refuses a name that is too long
+            self._check_apart(path, identity := _identity(path))
+            self._check_writable(path)
+            if identity and path.is_dir():
+                if not is_folder and files.suffix(path) != ".zarr":
+                    raise FileError(f"{path}: is a folder, but a file name is needed")
+                if foreign := foreign_content(path):
+                    raise FileError(
+                        f"{path}: is a folder that holds something other than patchsweep's results ({foreign}); move"
+                        " that away, or choose another place"
+                    )
+                return not all(files.is_litter(each.name) for each in path.iterdir())
+        return bool(identity)
+
+    def check(self, path: Path, is_by_product: bool = False, is_folder: bool = False) -> None:
+        """Raise unless an output may be written here. An earlier run's by-product, such as a preview, gives way."""
+        if self.check_place(path, is_folder) and not (self.overwrite or is_by_product):
+            raise FileError(f"{path}: a different output or file is already there; replace it with --overwrite")
+
+    def write_bytes(self, path: Path, content: bytes, is_by_product: bool = False) -> None:
+        """Write a file, unless it already holds this content."""
+        self.check_place(path)
+        atomic.clear_leftovers(path)
+        if path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content:
+            return
+        self.check(path, is_by_product)
+        with atomic.writing(path) as (partial,):
+            partial.write_bytes(content)
