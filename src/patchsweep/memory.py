@@ -12,6 +12,7 @@ from patchsweep.errors import ArgumentError, whole_number
 Value = TypeVar("Value")
 DEFAULT_MEMORY = 4 * 10**9
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _LARGEST_ON_HEAP = -1, -3, 1 << 25  # glibc's
+_SHARES_OF_A_BUDGET = 3  # a part gets at least a third of what is added to a budget
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -38,6 +39,14 @@ def remembered(known: dict[Any, Value], most: int, key: Any, make: Callable[[], 
 
 def show_bytes(count: int) -> str:
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def too_little(what: str, needed: float, left: float) -> ArgumentError:
+    """The error for a budget that has only so many bytes `left` for something. Other parts grow with the budget too."""
+    more = show_bytes(round(_SHARES_OF_A_BUDGET * (needed - left)) + 10**6)
+    return ArgumentError(
+        f"memory leaves too little for {what}, which needs {show_bytes(round(needed))}; raise it by {more}"
+    )
 
 
 @contextlib.contextmanager

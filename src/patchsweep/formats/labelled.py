@@ -23,6 +23,7 @@ from patchsweep.geometry import show_shape
 
 MOST_CHANNELS = 1024
 _CROPS_MEASURED = 64
+_COUNTED_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -196,9 +197,16 @@ class LabelledImages:
         images, targets = [self.images[n][:, z] for n, z in kept], [self.targets[n][z] for n, z in kept]
         return replace(self, images=images, targets=targets)
 
+    def training_bytes(self) -> int:
+        """What the data takes in training, once it is in memory."""
+        pairs = zip(self.images, self.targets, strict=True)
+        return sum(training_bytes(image, target.size, int(np.count_nonzero(target >= 0))) for image, target in pairs)
+
     def class_counts(self) -> np.ndarray:
         return sum((count_classes(target, len(self.classes)) for target in self.targets), np.zeros(1, int))
 
 
 def count_classes(indices: np.ndarray, classes: int) -> np.ndarray:
-    return np.bincount(indices[indices >= 0], minlength=classes)
+    """In parts, since `bincount` copies its input to 64 bits."""
+    parts = lazy.parts(indices, indices.ndim, _COUNTED_AT_ONCE) if indices.size > _COUNTED_AT_ONCE else [indices]
+    return np.sum([np.bincount(part[part >= 0], minlength=classes) for part in parts], 0)

@@ -5,6 +5,7 @@ its work: a single patch for scattered points, and otherwise a block or a strip.
 network keeps its strides across it.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from patchsweep.geometry import Region, Shape, minus, plus
 from patchsweep.graph.dense import for_size, why_unshareable
 from patchsweep.graph.operators import CHANNELS_LAST, multiply_adds
 from patchsweep.graph.table import Graph
+from patchsweep.memory import too_little
 from patchsweep.preprocess import Preprocess
 
 _SHAPES: Sequence[Shape] = (
@@ -37,6 +39,8 @@ _BLOCKS = ((4, 1, 1), (16, 1, 1), (8, 1, 8), (2, 4, 4), (4, 4, 4), (4, 8, 8), (8
 _WORTH_OF_NEIGHBOURS = 0.55  # n labels side by side teach about as much as n ** this scattered ones
 _STEP_WORK = 8e8  # multiply-adds in one forward pass
 _WINDOWS = (24, 128)  # the fewest and most in a step
+_BYTES_A_VALUE = 18  # of a step's maps: each is kept for the backward pass, has a gradient, and leaves gaps in the heap
+_FEWEST_WINDOWS = 4  # in a step under a tight budget, below which batch norm learns little
 _BALANCE = 0.5
 _JITTER = 0.1  # of each window's contrast and brightness, in standard deviations of the data
 
@@ -66,24 +70,41 @@ class WindowBatches:
         augment: str | bool,
         seed: int,
         transposes: bool = True,
+        memory: float = math.inf,
     ):
         self._graph, self._straight = graph, tuple(range(data.rank))
         self._rng = np.random.default_rng(seed)
         self._sampler = PixelSampler(data, _BALANCE)
         self._images = Pyramid(data, scales, preprocess)
-        self._targets = Windows([target[None] for target in data.targets], np.int64, reflect=False)
+        self._targets = Windows([target[None] for target in data.targets], np.int16, reflect=False)
         self._axes, self._signs = symmetries(augment, data.rank, transposes)
         self.shares = self._sampler.shares
         anchors = self._sampler.random(256, self._rng)
         shapes = _SHAPES if data.rank == 2 else (*((1, *shape) for shape in _SHAPES), *_BLOCKS)
         shapes = shapes[:1] if why_unshareable(graph) else shapes
+        most = {shape: memory / (self._bytes(shape) * len(scales)) for shape in shapes}  # windows that fit in memory
+        if most[shapes[0]] < _FEWEST_WINDOWS:
+            raise too_little("a training step", _FEWEST_WINDOWS * self._bytes(shapes[0]) * len(scales), memory)
+        shapes = [shape for shape in shapes if most[shape] >= _WINDOWS[0]] or shapes[:1]
         self.shape = max(shapes, key=lambda shape: self._worth(anchors, shape) / self._work(shape))
-        self.windows = int(np.clip(_STEP_WORK // self._work(self.shape) // len(scales), *_WINDOWS))
+        self.windows = int(
+            min(np.clip(_STEP_WORK // self._work(self.shape) // len(scales), *_WINDOWS), most[self.shape])
+        )
 
-    def _work(self, shape: Shape) -> int:
+    def _dense(self, shape: Shape) -> tuple[Graph, list[Shape]]:
+        """The graph for one window, and the size of each of its maps."""
         extra = minus(shape, (1,) * len(shape))
         dense = for_size(self._graph, plus(self._graph.patch, extra))
-        return multiply_adds(dense, [plus(node.size, extra) for node in dense.nodes])
+        return dense, [plus(node.size, extra) for node in dense.nodes]
+
+    def _work(self, shape: Shape) -> int:
+        return multiply_adds(*self._dense(shape))
+
+    def _bytes(self, shape: Shape) -> int:
+        dense, sizes = self._dense(shape)
+        return _BYTES_A_VALUE * sum(
+            node.channels * math.prod(size) for node, size in zip(dense.nodes, sizes, strict=True)
+        )
 
     def _labels_held(self, anchors: np.ndarray, shape: Shape) -> np.ndarray:
         """(2, B): the labels in a window around each anchor, laid straight and turned."""
@@ -115,7 +136,7 @@ class WindowBatches:
         gain, shift = self._rng.normal(0, _JITTER, (2, count, 1, *[1] * len(shape))).astype(np.float32)
         jittered = torch.from_numpy(np.stack(levels) * np.exp(gain) + shift).flatten(0, 1)
         laid_out = jittered.contiguous(memory_format=CHANNELS_LAST[len(shape)])
-        return Group(laid_out, torch.from_numpy(np.stack(places, -1)), torch.from_numpy(targets[targets >= 0]))
+        return Group(laid_out, torch.from_numpy(np.stack(places, -1)), torch.from_numpy(targets[targets >= 0]).long())
 
     def __iter__(self) -> Iterator[list[Group]]:
         while True:

@@ -22,17 +22,18 @@ from patchsweep.learn import frozen, inputs
 from patchsweep.learn.batches import WindowBatches
 from patchsweep.learn.fit import Budget, Lesson, Result, fit
 from patchsweep.learn.holdout import Holdout
-from patchsweep.learn.hybrid.training import SURROUNDINGS, Networks, train_hybrid
+from patchsweep.learn.hybrid.training import LEAST_WORKING_BYTES, SURROUNDINGS, Networks, train_hybrid
 from patchsweep.learn.isolation import own_randomness
 from patchsweep.learn.model import Model
 from patchsweep.learn.networks import PixelNetwork, capture_for_model, resolve_network
 from patchsweep.learn.progress import Observer, Status
 from patchsweep.learn.spacing import Spacing
 from patchsweep.learn.statistics import make_preprocess
-from patchsweep.memory import DEFAULT_MEMORY
+from patchsweep.memory import DEFAULT_MEMORY, too_little
 from patchsweep.preprocess import Preprocess, count_scales, listed_scales, scale_factors
 
 Run = Callable[[Holdout, Callable[[Status], None]], Result]
+_COPIES_OF_WEIGHTS = 8  # in training: with gradients, the optimiser's two moments, and the snapshots that are kept
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ class Task:
     seed: int
     device: torch.device
     observer: Observer
+
+    def spare_bytes(self, data: LabelledImages) -> int:
+        """What the memory budget has left beside this data."""
+        return (self.memory or DEFAULT_MEMORY) - data.training_bytes()
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,10 @@ def _hybrid_run(task: Task, start: Model, networks: Callable[[], Networks]) -> R
         if len(task.voxels.sizes) == 3 == held.data.rank:
             task.observer.volumes(task.voxels, f"{made.depth} slices at a time")
         augment = "mirror" if task.augment == "all" and not task.voxels.has_square_pixels else task.augment
-        memory = (task.memory or DEFAULT_MEMORY) // 2
+        spare = task.spare_bytes(held.data)
+        if spare < made.fixed_bytes + LEAST_WORKING_BYTES:
+            raise too_little("this backbone", made.fixed_bytes + LEAST_WORKING_BYTES, spare)
+        memory = min((task.memory or DEFAULT_MEMORY) // 2, spare - made.fixed_bytes)
         return train_hybrid(
             made, start.to(task.device), held, task.budget, augment, not task.freeze, memory, task.seed, report
         )
@@ -115,14 +123,18 @@ def _patch_start(
 
 def _lesson(task: Task, network: PixelNetwork, start: Model, held: Holdout) -> Lesson:
     data, square = held.training_data(), task.voxels.has_square_pixels
-    batches = WindowBatches(data, network.initial, start.preprocess, start.scales, task.augment, task.seed, square)
+    scoring = task.memory and task.memory // 4
+    weights = sum(parameter.nbytes for parameter in network.parameters())
+    step = task.spare_bytes(data) - _COPIES_OF_WEIGHTS * weights - (scoring or 0)
+    drawing = task.augment, task.seed, square
+    batches = WindowBatches(data, network.initial, start.preprocess, start.scales, *drawing, memory=step)
     network.to(task.device).to(memory_format=CHANNELS_LAST[data.rank])
 
     def snapshot() -> Model:
         graph, head = network.snapshot()
         return replace(start, graphs=(graph,), head=head, classes=held.data.classes)
 
-    score = functools.partial(held.score, memory=task.memory and task.memory // 4)
+    score = functools.partial(held.score, memory=scoring)
     return Lesson(network, batches, batches.shares, snapshot, score if held.parts else None)
 
 

@@ -36,6 +36,7 @@ from patchsweep.memory import DEFAULT_MEMORY, parse_memory, reusing_freed
 DEFAULT_SECONDS = 60.0
 DEFAULT_BACKBONE = "resnet18.a1_in1k"
 _NOTE = "training"
+_NETWORKS_BYTES = 500 * 10**6
 
 
 def train(
@@ -124,7 +125,7 @@ def train(
         guard.check_place(Path(out))
         writers.check_picture(picture_of(Path(out)), _NOTE, guard)
     memory, augment = parse_memory(memory), augmentation(augment)
-    room, known = (memory or DEFAULT_MEMORY) // 2, earlier.classes if earlier else None
+    room, known = _room_for_images(memory or DEFAULT_MEMORY), earlier.classes if earlier else None
     choice, like_earlier = _read_like(earlier, images, stack, Choice(**reading))
     labels = scribbles, masks, ignore, classes, levels
     data = LabelledImages.load(images, *labels, stack, choice, room, known, **like_earlier)
@@ -178,6 +179,11 @@ def train(
         model.save(out, overwrite)
         writers.save_picture(picture_of(Path(out)), training_picture(model.training), _NOTE)
     return model
+
+
+def _room_for_images(memory: int) -> int:
+    """Half of the budget, or down to a quarter of one that the networks need most of."""
+    return min(memory // 2, max(memory - _NETWORKS_BYTES, memory // 4))
 
 
 def picture_of(model_file: Path) -> Path:

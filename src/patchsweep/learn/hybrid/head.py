@@ -18,6 +18,7 @@ from patchsweep.learn.isolation import own_randomness
 from patchsweep.learn.metrics import Score, confusion
 
 _BATCH, _MASKS, _ROWS_AT_ONCE = 512, 4096, 4096
+_ROWS_IN_FLOATS = 256  # at a time, since rows are wide and are kept in bfloat16
 _OPTIMISER = Optimiser(rate=3e-3, decay=0.6)
 _BALANCE, _SHARPENING = 0.5, 1.5
 
@@ -50,7 +51,8 @@ class Examples:
 
 def standardise(rows: Tensor, trunk: Graph) -> tuple[Tensor, Tensor]:
     """In place, and return the mean and gain. A map's width does not count, and a rare feature stays small."""
-    std, mean = torch.std_mean(rows[:: len(rows) // _ROWS_AT_ONCE + 1].float(), 0, correction=0)
+    columns = rows[:: len(rows) // _ROWS_AT_ONCE + 1].split(_ROWS_IN_FLOATS, 1)
+    std, mean = map(torch.cat, zip(*(torch.std_mean(part.float(), 0, correction=0) for part in columns), strict=True))
     parts = zip(std.split(widths_of(trunk)), gains_of(trunk), strict=True)
     gain = torch.cat([8 * own / len(part) ** 0.5 / part.clamp(min=float(part.mean()) / 4 or 1) for part, own in parts])
     mean, gain = mean.to(rows.dtype), gain.to(rows.dtype)
@@ -103,8 +105,10 @@ class Head(nn.Module):
         drawn = [each.draw(shares, (steps, _BATCH // len(sources)), rng) for each in sources]
         keep = torch.full((width,), 1 - self._recipe.trunk_dropout, dtype=torch.float32)
         keep[: self.widths[0]] = 1 - self._recipe.detail_dropout
-        with own_randomness():  # new masks would take most of a step
-            masks = ((torch.rand(_MASKS, width) < keep) / keep).to(rows.values)
+        masks = rows.values.new_empty(_MASKS, width)  # new ones would take most of a step
+        with own_randomness():
+            for part in masks.split(_ROWS_IN_FLOATS):
+                part.copy_((torch.rand(part.shape) < keep) / keep)
 
         def batch(step: int) -> tuple[Tensor, Tensor]:
             own, start = [*zip(sources, (each[step] for each in drawn), strict=True)], rng.integers(_MASKS - _BATCH)

@@ -26,6 +26,9 @@ from patchsweep.learn.progress import Status
 from patchsweep.preprocess import Preprocess
 
 SURROUNDINGS = (9, 193, 193)  # of a label, that are read of images that don't fit in memory
+LEAST_WORKING_BYTES = 40 * 10**6  # for the views and their rows
+_COPIES_OF_TRUNK = 3  # its weights as loaded, as laid out for the views, and in bfloat16
+_DETAIL_BYTES = 40 * 10**6  # a step of the small network, and the head's dropout masks
 _OPTIMISER = Optimiser(rate=6e-3, momentum_of_squares=0.99)
 # The shares of the budget that are spent when each stage ends.
 _FIRST_ROUND, _ONLY_ROUND, _TRIAL, _SECOND_ROUND, _SCENE_VIEWS, _TEXTURE_VIEWS = 0.15, 0.3, 0.21, 0.9, 0.88, 0.97
@@ -54,6 +57,12 @@ class Networks:
     def of(cls, model: Model) -> "Networks":
         graph = model.graphs[0]
         return cls(*assembly.taken_apart(graph), graph.patch[0] if len(graph.patch) == 3 else 1)
+
+    @property
+    def fixed_bytes(self) -> int:
+        """What training takes whatever the budget."""
+        weights = sum(tensor.nbytes for node in self.trunk.nodes for tensor in node.tensors.values())
+        return _COPIES_OF_TRUNK * weights + _DETAIL_BYTES
 
     def graph(self, head: Head, mean: Tensor, gain: Tensor, rank: int) -> Graph:
         joined = assembly.joined(self.trunk, self.detail.cpu(), head.cpu(), mean.cpu(), gain.cpu())
