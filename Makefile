@@ -1,8 +1,9 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-newest lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/patchsweep demo
@@ -10,6 +11,10 @@ demo: $(VENV)/.base
 # Idle threads must sleep, or the two processes fight for the cores.
 test: $(VENV)/.dev
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+# The same in an environment of its own, with the newest release of every dependency.
+test-newest:
+	$(MAKE) test PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest PIP_ARGS="--upgrade --upgrade-strategy eager" --what-if pyproject.toml
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -61,3 +61,37 @@ def expected(plane, axes=None):
     from scipy.ndimage import maximum_filter
 
     return np.where(maximum_filter(plane, 3, mode="mirror", axes=axes) > 235, 7, 1).astype(np.uint8)
+
+
+def threshold(channels=1, rank=2, classes="1=dark,2=bright", **options):
+    """It says whether channel 0 is above 128."""
+    net = getattr(nn, f"Conv{rank}d")(channels, 2, 1)
+    with torch.no_grad():
+        net.weight.zero_()[1, 0], net.bias[0], net.bias[1] = 1, 128.5, 0
+    return ps.convert(net, 1, recipe=[*range(channels)], peak=1, classes=classes, **options)
+
+
+def thresholded(pixels):
+    return (1 + (pixels > 128)).astype(np.uint8)
+
+
+def save_plate(path, fields, version="0.4"):
+    """`fields` has a (t, c, z, y, x) array for each path, such as "B/3/0"."""
+    root = zarr.create_group(path, zarr_format=3 if version == "0.5" else 2)
+
+    def describe(group, kind, said):
+        if version == "0.5":
+            group.attrs["ome"] = {"version": version, kind: said}
+        else:
+            group.attrs[kind] = said | {"version": version}
+
+    wells = sorted({tuple(name.split("/")[:2]) for name in fields})
+    rows, columns = (sorted({well[axis] for well in wells}) for axis in (0, 1))
+    listed = [{"path": f"{r}/{c}", "rowIndex": rows.index(r), "columnIndex": columns.index(c)} for r, c in wells]
+    names = {"rows": [{"name": name} for name in rows], "columns": [{"name": name} for name in columns]}
+    describe(root, "plate", names | {"wells": listed} | ({"version": version} if version == "0.5" else {}))
+    for well in map("/".join, wells):
+        own = [{"path": name.rpartition("/")[2]} for name in fields if name.startswith(f"{well}/")]
+        describe(root.require_group(well), "well", {"images": own})
+    for name, pixels in fields.items():
+        save_ome_zarr(f"{path}/{name}", pixels, "tczyx", [1, 1, 2, 0.5, 0.5], version)

@@ -30,7 +30,7 @@ def saved_backbone(folder, name, **options):
 
     torch.manual_seed(0)
     net = timm.create_model(name, **options)
-    net.train()(torch.randn(4, 3, 64, 64))  # gives the batch norms statistics
+    net.train()(torch.randn(4, options.get("in_chans", 3), 64, 64))  # gives the batch norms statistics
     for parameter in net.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
     config = {"architecture": name, "model_args": options, "pretrained_cfg": net.pretrained_cfg}

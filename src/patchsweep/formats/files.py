@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 import unicodedata
@@ -35,7 +36,13 @@ def is_litter(name: str) -> bool:
 
 
 def is_zarr(path: Path) -> bool:
-    return path.is_dir() and any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
+    """napari leaves an empty group's zarr.json in the folders above labels that it opens, and those stay folders."""
+    if not path.is_dir() or not any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup")):
+        return False
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        said = json.loads((path / "zarr.json").read_bytes())
+        return suffix(path) == ".zarr" or said.get("node_type") != "group" or bool(said.get("attributes"))
+    return True
 
 
 def is_folder(path: Path) -> bool:

@@ -4,7 +4,6 @@ It never replaces or joins anything that the same call reads. It replaces a fold
 in it. And it replaces anything else only with `overwrite`, or if that is a by-product of an earlier run.
 """
 
-import contextlib
 import errno
 import functools
 import os
@@ -18,6 +17,7 @@ from patchsweep.formats import atomic, companions, files
 from patchsweep.formats.ownership import foreign_content
 
 _Identity = tuple[int, int]  # a file's device and inode, which are the same through any link or letter case
+_LONGEST_NAME = 255  # bytes, on every common file system
 _LISTED_SUFFIXES = (*files.IMAGE_SUFFIXES, ".geojson")
 
 
@@ -106,8 +106,8 @@ class Guard:
     def check_place(self, path: Path, is_folder: bool = False) -> bool:
         """Raise if an output can't go here even with `overwrite`. Return whether something is in its way."""
         with atomic.failing_to_write(path):
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                path.lstat()  # which refuses a name that is too long
+            if len(os.fsencode(path.name)) > _LONGEST_NAME:
+                raise OSError("its name is too long")
             self._check_apart(path, identity := _identity(path))
             self._check_writable(path)
             if identity and path.is_dir():

@@ -67,7 +67,7 @@ class Spread:
         """Whether one image's values may be on this scale. An empty or a crowded field moves only one of its ends."""
         (low, _), (middle, _), (high, _) = other.low, other.middle, other.high
         span = self.high[1] - self.low[0]
-        is_brighter = high > _GAIN * self.high[1] > 0 and middle > 2 * self.middle[1]
+        is_brighter = high > _GAIN * max(self.high[1], -self.low[0]) and middle > 2 * abs(self.middle[1])
         is_darker = self.low[0] > 0 and high < self.high[0] / _GAIN and middle < self.low[0] / 2
         is_higher = min(low - self.low[1], high - self.high[1]) > _OFFSET * span
         is_lower = min(self.low[0] - low, self.high[0] - high) > _OFFSET * span

@@ -6,26 +6,25 @@ from pathlib import Path
 from patchsweep.errors import FileError
 from patchsweep.formats import files
 
-_PICKLE_START = b"\x80\x02\x8a\x0a"  # of a file from PyTorch before 1.6
+_OLD_PYTORCH, _ZIP, _HDF5, _PROTOBUF = b"\x80\x02\x8a\x0a", b"PK\x03\x04", b"\x89HDF", b"\x08"  # how each starts
 
 
-def _is_from_pytorch(path: Path) -> bool:
+def _kind(path: Path) -> str | None:
     with path.open("rb") as file:
-        start = file.read(len(_PICKLE_START))
-    if start != b"PK\x03\x04":
-        return start == _PICKLE_START
-    with zipfile.ZipFile(path) as archive:
-        return any(name.endswith("data.pkl") for name in archive.namelist())
+        start = file.read(4)
+    if start == _ZIP:
+        with zipfile.ZipFile(path) as archive:
+            return "a PyTorch" if any(name.endswith("data.pkl") for name in archive.namelist()) else "a ZIP"
+    if start.startswith(_PROTOBUF) and files.suffix(path) == ".onnx":
+        return "an ONNX"
+    return {_OLD_PYTORCH: "a PyTorch", _HDF5: "an HDF5"}.get(start)
 
 
 def refuse_other_weights(path: Path) -> None:
     with files.reading(path, "a network"):
-        if _is_from_pytorch(path):
-            raise FileError(
-                f"{path}: is a PyTorch file, which patchsweep does not read; write a function that builds the network"
-                " and loads these weights, and make a model of it with patchsweep convert MODULE:FUNCTION"
-            )
-    if kind := {".onnx": "an ONNX", ".h5": "a Keras", ".keras": "a Keras", ".ilp": "an ilastik"}.get(
-        files.suffix(path)
-    ):
-        raise FileError(f"{path}: is {kind} file by its name, which patchsweep does not read as a network")
+        kind = _kind(path)
+    if kind:
+        raise FileError(
+            f"{path}: is {kind} file, which patchsweep does not read as a network; write a function that builds yours"
+            " in PyTorch and loads its weights, and make a model with patchsweep convert MODULE:FUNCTION"
+        )

@@ -232,6 +232,7 @@ class _Job:
                 array = map_turned_back(array, turn, store := FeatureStore(claim.scratch() / "group"))
             origin = turn.first_back(image.shape[1:], region.scaled(stride).start, stride, region.shape)
             picture, spacing, note = whole.picture(), spacing * stride, note | {"origin": origin}
+            source = self.choice.for_results(source)
             dense = on_top_of(source, lazy.as_lazy(array), turn.back.sizes(stride), origin, nodata=np.nan)
         if self.preprocessed:
             _write_preprocessed(store, model, pixels)

@@ -105,7 +105,9 @@ def first_interrupt() -> Iterator[threading.Event]:
 @contextlib.contextmanager
 def fast_floats(device: torch.device) -> Iterator[torch.dtype]:
     """Compute in bfloat16 where the device has instructions for it, and otherwise convolve on the kernels."""
-    with torch.autocast(device.type, torch.bfloat16) if _has_bfloat16(device) else own_convolutions(device):
+    # Inside a caller's autocast, the cache of rounded weights would outlive each step.
+    rounding = functools.partial(torch.autocast, device.type, torch.bfloat16, cache_enabled=False)
+    with rounding() if _has_bfloat16(device) else own_convolutions(device):
         yield torch.bfloat16 if _has_bfloat16(device) else torch.float32
 
 

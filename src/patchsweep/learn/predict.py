@@ -202,6 +202,7 @@ class _Job:
 
     def _images(self, path: Path, outputs: Outputs, images: list[Image], results: list[Results]) -> list[Image]:
         """What goes into one of the outputs."""
+        images = [*map(self.choice.for_results, images)]
         first, classes = images[0], self.model.known_classes()
         for what, own in outputs.previews(self.extras).items():
             if path == own:

@@ -33,6 +33,7 @@ from patchsweep.memory import DEFAULT_MEMORY, too_little
 from patchsweep.preprocess import Preprocess, count_scales, listed_scales, scale_factors
 
 Run = Callable[[Holdout, Callable[[Status], None]], Result]
+_LEAST_SWEEP_BYTES = 12 * 10**6  # beside the weights, to score on held-out labels
 _COPIES_OF_WEIGHTS = 8  # in training: with gradients, the optimiser's two moments, and the snapshots that are kept
 
 
@@ -123,9 +124,9 @@ def _patch_start(
 
 def _lesson(task: Task, network: PixelNetwork, start: Model, held: Holdout) -> Lesson:
     data, square = held.training_data(), task.voxels.has_square_pixels
-    scoring = task.memory and task.memory // 4
-    weights = sum(parameter.nbytes for parameter in network.parameters())
-    step = task.spare_bytes(data) - _COPIES_OF_WEIGHTS * weights - (scoring or 0)
+    weights = _COPIES_OF_WEIGHTS * sum(parameter.nbytes for parameter in network.parameters())
+    scoring = task.memory and max(task.memory // 4, weights + _LEAST_SWEEP_BYTES)
+    step = task.spare_bytes(data) - weights - (scoring or 0)
     drawing = task.augment, task.seed, square
     batches = WindowBatches(data, network.initial, start.preprocess, start.scales, *drawing, memory=step)
     network.to(task.device).to(memory_format=CHANNELS_LAST[data.rank])

@@ -69,6 +69,10 @@ class Choice:
         values = {each.name: (getattr(self, each.name), each.default) for each in fields(self)}
         return {k: ",".join(v) if k == "channels" else v for k, (v, default) in values.items() if v != default}
 
+    def for_results(self, image: Image) -> Image:
+        """The image whose orientation its results take."""
+        return replace(image, orientation=1) if self.orientation == "upright" else image
+
     def applied(self, image: Image) -> Image:
         return with_chosen_channels(with_nodata(image, self.nodata), None if image.chosen else self.channels)
 

@@ -46,17 +46,16 @@ def is_opacity(stored: Stored) -> bool:
     return bool((shown == top).mean() >= _OPAQUE_SHARE or is_textured.mean() < _TEXTURED_SHARE)
 
 
-def _declared(path: Path, items: Any) -> list[float | None]:
-    """Each band's nodata value, from an .aux.xml or else from GDAL's metadata `items` in the file itself."""
-    listed = [item.text for item in items if item.get("name") == "NODATA_VALUES"]
+def _declared(path: Path, colour: str) -> list[float | None]:
+    """Each band's nodata value, from an .aux.xml or else from the `colour` that the file itself gives."""
     for sidecar in companions.masking_aux_xml(path):
         with files.reporting(sidecar, "GDAL's XML"):
             root = ElementTree.parse(sidecar).getroot()
-            listed = [item.text for item in root.iterfind("Metadata/MDI[@key='NODATA_VALUES']")] or listed
+            colour = root.findtext("Metadata/MDI[@key='NODATA_VALUES']") or colour
             bands = sorted(root.iterfind("PAMRasterBand"), key=lambda band: int(band.get("band")))
-        if not listed:
+        if not colour:
             return [nodata_number(band.findtext("NoDataValue")) for band in bands]
-    return [*map(nodata_number, "".join(filter(None, listed)).split())]
+    return [*map(nodata_number, colour.split())]
 
 
 def _where_set(bands: Lazy, unset: Any) -> Lazy:
@@ -64,11 +63,14 @@ def _where_set(bands: Lazy, unset: Any) -> Lazy:
 
 
 def with_missing_pixels(
-    path: Path, levels: list[Stored], read_tiff: Callable[[Path], list[list[Stored]]], items: Any = ()
+    path: Path, levels: list[Stored], read_tiff: Callable[[Path], list[list[Stored]]], colour: str = ""
 ) -> list[Stored]:  # fmt: skip
-    """Give each level the mask and nodata value of the file's sidecars, or the mask of its transparency."""
+    """Give each level the mask and nodata value of the file's sidecars, or the mask of its transparency.
+
+    `colour` is the file's own list of a nodata value for each band, as in GDAL's NODATA_VALUES.
+    """
     first = levels[0]
-    valid, nodata, declared = first.valid, first.facts.get("nodata"), _declared(path, items)
+    valid, nodata, declared = first.valid, first.facts.get("nodata"), _declared(path, colour)
     for sidecar in companions.mask_file(path) if valid is None else ():
         with files.reporting(sidecar, "a mask"):
             valid = _where_set(_bands(read_tiff(sidecar)[0][0]), 0)

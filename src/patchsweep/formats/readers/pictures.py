@@ -42,15 +42,17 @@ def _palette(picture: PIL.Image.Image) -> np.ndarray | None:
 
 
 def _stored(
-    path: Path, shape: tuple[int, ...], dtype: Any, decode: Any, copies: float, **facts: Any
+    path: Path, shape: tuple[int, ...], dtype: Any, decode: Any, copies: float, clear: Any = None, **facts: Any
 ) -> list[list[Stored]]:
+    """`clear` is a PNG's one transparent value or colour, which on a map is its nodata."""
     facts["placement"] = Placement().on_map(geo := Geo.of_file(path))
     if geo:  # which places the stored pixels
         facts["orientation"] = 1
     if facts.get("palette") is not None:
         facts["is_palette_a_lut"] = palettes.is_lut(facts["palette"])
     stored = Stored(chunked(shape, dtype, shape, lambda _: decode(), copies), "YXS", facts)
-    return [masks.with_missing_pixels(path, [stored], tiffs.read_mask)]
+    colour = " ".join(map(str, np.ravel(clear))) if geo and isinstance(clear, int | tuple) else ""
+    return [masks.with_missing_pixels(path, [stored], tiffs.read_mask, colour)]
 
 
 def read_png(path: Path) -> list[list[Stored]]:
@@ -74,7 +76,8 @@ def read_png(path: Path) -> list[list[Stored]]:
 
     decode = whole if is_interlaced else lambda: _png_bands(path, shape, bits)
     dtype, facts["bits"] = np.uint16 if bits == 16 else np.uint8, bits if bits < 8 and not kind else None
-    return _stored(path, shape, dtype, decode, _PILLOW_COPIES * is_interlaced, format="PNG", **facts)
+    clear = png.info.get("transparency")
+    return _stored(path, shape, dtype, decode, _PILLOW_COPIES * is_interlaced, clear, format="PNG", **facts)
 
 
 def _filtered_rows(path: Path, pitch: int, counts: list[int]) -> Iterator[bytes]:

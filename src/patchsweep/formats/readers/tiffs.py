@@ -133,8 +133,9 @@ def read(path: Path, with_sidecars: bool = True) -> list[list[Stored]]:
         if found[0].kind == "mmstack":
             return _positions(path, tiff, found[0])
         images, items = [_levels(path, tiff, found, run) for run in _runs(found)], gdal_items(found[0].keyframe)
+    colour = "".join(item.text or "" for item in items if item.get("name") == "NODATA_VALUES")
     if with_sidecars:
-        images[0] = masks.with_missing_pixels(path, images[0], read_mask, items)
+        images[0] = masks.with_missing_pixels(path, images[0], read_mask, colour)
     return images
 
 

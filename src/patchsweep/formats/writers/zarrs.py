@@ -70,7 +70,7 @@ def _channel(name: str, colour: int, end: float) -> dict[str, Any]:
     return {"label": name, "color": f"{colour:06X}", "active": True, "window": window}
 
 
-def _classes(series: Series) -> dict[str, Any]:
+def _classes(series: Series, is_alone: bool) -> dict[str, Any]:
     image = series.image
     if series.is_rgb or not image.class_names:
         names = [*_RGB] if series.is_rgb else image.channel_names
@@ -80,13 +80,13 @@ def _classes(series: Series) -> dict[str, Any]:
         )
         rows = [_channel(name, colour, end) for name, colour in zip(names, colours, strict=False)]
         return {"omero": {"channels": rows}} if rows else {}
+    if not is_alone:  # napari shows a plate or a collection as images, and takes no range for one marked as labels
+        return {"omero": {"channels": [_channel("classes", 0xFFFFFF, max(image.class_names))]}}
     colors = [
         {"label-value": value, "rgba": [*colour.to_bytes(3), 255]} for value, colour in image.class_colours.items()
     ]
     properties = [{"label-value": value, "name": name} for value, name in image.class_names.items()]
-    # In a plate or a collection, viewers show labels as an image, which needs a range.
-    shown = {"channels": [_channel("labels", 0xFFFFFF, max(image.class_names))]}
-    return {"image-label": {"colors": colors, "properties": properties}, "omero": shown}
+    return {"image-label": {"colors": colors, "properties": properties}}
 
 
 def _describe(group: Any, said: dict[str, Any]) -> None:
@@ -137,7 +137,7 @@ def _write_series(group: Any, series: Series) -> None:
         placements[str(number)] = sized.shrunk(step)
     scales = multiscales(axes, placements) | {"name": "labels" if image.class_names else "image", "type": "nearest"}
     scales = _as_in_source(scales, image, layout) if layout else scales
-    _describe(group, {"multiscales": [scales]} | _classes(series))
+    _describe(group, {"multiscales": [scales]} | _classes(series, is_alone=not group.path))
     group.attrs[legend.KEY] = legend.of(image)
 
 
