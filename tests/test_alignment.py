@@ -202,6 +202,8 @@ def test_a_napari_layer_has_its_images_whole_shape(axes, size):
     ps.predict(threshold(), "a.tif", "out.tif", where="layer.tif", channels=0 if "C" in axes else None)
     is_painted = labels.any(axes.index("C")) if "C" in axes else labels > 0
     np.testing.assert_array_equal(tifffile.imread("out.tif") > 0, is_painted)
+    score = ps.evaluate("out.tif", "layer.tif")
+    assert (score.pixels, score.pixel_error) == (is_painted.sum(), 0)
 
 
 def test_three_unnamed_planes_beside_as_many_labels_are_ambiguous():
@@ -218,7 +220,7 @@ def test_three_unnamed_planes_beside_as_many_labels_are_ambiguous():
 def test_channels_last_with_no_names_ask_for_their_axes(count):
     tifffile.imwrite("a.tif", pixels := noise(40, 48, count), photometric="minisblack")
     for call in (lambda: ps.train("a.tif", thresholded(pixels[..., 0])), lambda: threshold().predict("a.tif")):
-        with pytest.raises(ps.Error, match="--axes.*YXC"):
+        with pytest.raises(ps.Error, match=r"--axes.*YXC"):
             call()
     assert_on_their_pixels("a.tif", thresholded(pixels[..., 0]), axes="YXC")
 
@@ -249,6 +251,13 @@ def test_a_gap_among_slices_never_shifts_the_labels(slices, masks, is_refused):
     else:
         target = LabelledImages.load("slices", "masks", None, stack=True).targets[0]
         np.testing.assert_array_equal(target, VOLUME > 128)
+
+
+def test_lists_with_a_gap_are_not_paired_in_order():
+    save_numbered("images/{}.png", range(3), VOLUME[:3])
+    save_numbered("masks/{}.png", (0, 2, 3), thresholded(VOLUME[:3]))
+    with pytest.raises(ps.Error, match=r"2\.png: is listed for .*1\.png"):
+        LabelledImages.load(*(sorted(Path(name).iterdir()) for name in ("images", "masks")), None)
 
 
 def scales_of(path):

@@ -47,6 +47,15 @@ def test_a_colour_table_for_viewers_does_not_change_what_labels_mean():
     np.testing.assert_array_equal(ps.open_image("out.tif").measurements()[0], thresholded(STACK[0]))
 
 
+def test_labels_that_were_drawn_under_a_dark_lut_still_show(one_thread):
+    red = np.outer([257, 0, 0], np.arange(256)).astype(np.uint16)
+    tifffile.imwrite("labels.tif", thresholded(STACK[0]), imagej=True, photometric="palette", colormap=red)
+    tifffile.imwrite("a.tif", STACK[0])
+    ps.predict(ps.train("a.tif", "labels.tif", steps=1), "a.tif", "out.tif")
+    with tifffile.TiffFile("out.tif") as tiff:
+        assert (tiff.pages[0].colormap.T[1:3] >> 8).tolist() == [ORANGE, BLUE]
+
+
 def test_a_preview_has_each_classs_colour_and_name_below_it():
     tifffile.imwrite("a.tif", STACK[0])
     legends = []

@@ -132,7 +132,7 @@ def test_training_on_dense_masks_keeps_to_its_memory():
 @pytest.mark.parametrize("has_backbone", [False, True])
 def test_a_budget_that_is_too_small_says_by_how_much(has_backbone, trunk):
     options = {"backbone": trunk if has_backbone else "none", "steps": 1}
-    with pytest.raises(ps.Error, match="memory leaves too little .* raise it by") as refusal:
+    with pytest.raises(ps.Error, match=r"memory leaves too little .* raise it by") as refusal:
         ps.train(IMAGE, SCRIBBLES, memory="5MB", **options)
     more = float(str(refusal.value).split()[-2])
     ps.train(IMAGE, SCRIBBLES, memory=f"{5 + more}MB", out="model", **options)

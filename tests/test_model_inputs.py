@@ -220,5 +220,5 @@ def test_pytorchs_own_files_are_not_called_damaged(command, run):
     for is_zip in (True, False):
         torch.save({"a": torch.zeros(1)}, "weights", _use_new_zipfile_serialization=is_zip)
         assert "weights: is a PyTorch file" in run(command, 1)
-    with pytest.raises(ps.Error, match="not a Conv2d; ps.convert"):
+    with pytest.raises(ps.Error, match=r"not a Conv2d; ps.convert"):
         ps.predict(nn.Conv2d(1, 1, 1), "a.png", "out.png")

@@ -124,7 +124,7 @@ def test_a_multi_file_ome_tiff_is_one_image(options):
     save("labels/s_C1.png", pixels=thresholded(planes[0]))
     assert ps.PatchFeed("in", "labels", patch=1, batch_size=9).items == PLANE.size
     next(Path("in").glob("s_C2*")).unlink()
-    with pytest.raises(ps.Error, match="planes are missing|fewer planes"):
+    with pytest.raises(ps.Error, match=r"planes are missing|fewer planes"):
         ps.predict(threshold(3), "in", "other")
 
 

@@ -5,6 +5,7 @@ import struct
 import warnings
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import PIL.Image
 import pytest
@@ -131,6 +132,8 @@ def test_nodata_in_one_band_is_a_value_unless_it_is_far_from_the_others():
     (marked := RGB.astype(np.int16))[0, :5] = -9999
     save_raster("marked.tif", marked, nodata=-9999)
     np.testing.assert_array_equal(seen("marked.tif"), np.where(marked < 0, np.median(RGB[0, 5:]), marked))
+    on_a_worker = cloudpickle.loads(cloudpickle.dumps(ps.open_image("marked.tif").measurements()))
+    np.testing.assert_array_equal(on_a_worker[...], seen("marked.tif"))
 
 
 def test_a_mask_file_covers_the_overviews_and_the_labels():
@@ -160,7 +163,10 @@ def test_a_result_lies_where_gdal_puts_its_source(options, body):
 
 @pytest.mark.parametrize(
     ("dtype", "text", "marker"),
-    [("i2", "-9999.0", -9999), ("i2", "nan", None), ("u1", "-9999", None), ("i2", "None", None), ("f4", "-3.40282e+38", np.finfo("f4").min), ("f4", "-9999,5", -9999.5), ("f4", "-1.#INF", None)],
+    [
+        *[("i2", "-9999.0", -9999), ("i2", "nan", None), ("u1", "-9999", None), ("i2", "None", None)],
+        *[("f4", "-3.40282e+38", np.finfo("f4").min), ("f4", "-9999,5", -9999.5), ("f4", "-1.#INF", None)],
+    ],
 )
 def test_any_nodata_text_leaves_a_file_sound(dtype, text, marker, capfd):
     pixels = RGB[0].astype(dtype)
@@ -174,6 +180,15 @@ def test_odd_text_in_a_tag_leaves_a_file_sound():
     tags = [(305, "s", 0, b"invalid \x81\x8d missing", True), (42112, "s", 0, b"<GDALMetadata>\xb5 & <", True)]
     tifffile.imwrite("a.tif", RGB[0], description=b"5 \xb5m, \x81", software=False, extratags=tags, metadata=None)
     np.testing.assert_array_equal(seen("a.tif")[0], RGB[0])
+
+
+@pytest.mark.parametrize("odd", [b"\xb5", b"\x81", b"\x01"])
+@pytest.mark.parametrize("dialect", ["ome", "imagej"])
+def test_an_odd_byte_in_the_description_keeps_the_axes(dialect, odd):
+    said = {"axes": "ZCYX"} | ({"Name": "a?b"} if dialect == "ome" else {"note": "a?b"})
+    tifffile.imwrite("a.tif", stack := noise(3, 2, 9, 11), metadata=said, **{dialect: True})
+    Path("a.tif").write_bytes(Path("a.tif").read_bytes().replace(b"a?b", b"a" + odd + b"b"))
+    np.testing.assert_array_equal(seen("a.tif"), stack.swapaxes(0, 1))
 
 
 def page_by_page(path, volume):

@@ -70,5 +70,5 @@ def test_a_pose_gives_its_box(shape, points):
     path = describe(f"train: images/train\nkpt_shape: {shape}")
     np.testing.assert_allclose(ps.BoxDataset.open(path)[0].boxes, [[70, 70, 90, 90]])
     add("set/images/train/a.jpg", f"0 0.8 0.8 0.2 0.2 {points} 0.5 0.5")
-    with pytest.raises(ps.Error, match="line 1 .* kpt_shape"):
+    with pytest.raises(ps.Error, match=r"line 1 .* kpt_shape"):
         ps.BoxDataset.open(path)

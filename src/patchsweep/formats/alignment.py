@@ -1,6 +1,7 @@
 """Lay a label image on its image's pixels, however its program arranged them."""
 
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,21 +16,27 @@ from patchsweep.formats.turns import Turn
 from patchsweep.geometry import Region, show_shape
 
 
+def _layouts(image: Image) -> Iterator[tuple[str, dict[str, int]]]:
+    """The axes that an image's labels may have, with the sizes of those that don't change with its resolution."""
+    if not (own := image.file_axes):
+        yield from [("ZYX", {"Z": image.shape[1]})] * (image.rank == 3)
+        return
+    sizes = {letter: size for letter, size in zip(own.read_as, own.shape, strict=True) if letter not in "YX"}
+    for left_out in ("C", "", "CT", "T"):
+        yield "".join(letter for letter in own.read_as if letter not in left_out), sizes
+    for place in reversed(range(len(own.read_as) - 1)) if image.class_names and "C" not in sizes else ():
+        yield f"{own.read_as[:place]}C{own.read_as[place:]}", sizes  # a result has lost its source's channels
+
+
 def label_axes(path: Path, image: Image, given: str | None) -> str | None:
     """The axes of a label file that names none are its image's: all of them from napari, or all but the channels."""
-    own, theirs = stored_axes(path), image.file_axes
-    has_times = "_t" in image.tag
+    own, has_times = stored_axes(path), "_t" in image.tag
     if len(own.shape) == 2:
         return None
     if "?" in own.stated or own.stated == "IYX":
-        letters = theirs.read_as if theirs else "CZYX"
-        sizes = dict(zip(letters, theirs.shape if theirs else image.shape[-len(letters) :], strict=False))
-        for left_out in ("C", "", "CT", "T") if theirs else ("C",) * (image.rank == 3):
-            axes = "".join(letter for letter in letters if letter not in left_out)
-            wanted = [sizes[letter] for letter in axes]
-            if len(axes) == len(own.shape) and all(
-                size == other or letter in "YX" for letter, size, other in zip(axes, wanted, own.shape, strict=True)
-            ):
+        for axes, sizes in _layouts(image):
+            pairs = zip(axes, own.shape, strict=False)
+            if len(axes) == len(own.shape) and all(sizes.get(letter, size) == size for letter, size in pairs):
                 return axes
     axes = (given or "T" * has_times + "ZYX"[-image.rank :]).replace("C", "")
     lacks_times = has_times and "T" not in own.read_as and "S" not in own.read_as
@@ -54,7 +61,8 @@ def with_channels_merged(image: Image, labels: Image) -> Image:
     are_colours = (labels.dtype == np.uint8 and count == 3) or (
         is_last and labels.dtype.itemsize <= 2 and (count == 3 or labels.has_alpha)
     )
-    if count == 1 or are_colours or count != (image.chosen[1] if image.chosen else image.shape[0]):
+    has_as_many = count == (image.chosen[1] if image.chosen else image.shape[0])
+    if count == 1 or are_colours or not (has_as_many or image.class_names):
         return labels
     if image.file_axes and image.file_axes.is_guess and image.rank == 2:
         raise FileError(

@@ -15,6 +15,7 @@ import tifffile
 TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".tf8")
 _PLACING_TAGS = (b"<GeoTransform", b"<SRS", b"<GCPList")
 _MASKING_TAGS = (b"<NoDataValue", b"NODATA_VALUES")
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _is_reading = ContextVar("is_reading", default=False)
 
 for _name in ("tifffile", "nibabel.global"):
@@ -29,6 +30,15 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         _is_reading.reset(token)
+
+
+def open_tiff(path: Path, omexml: str | None = None) -> tifffile.TiffFile:
+    """Open a TIFF. One odd byte in its description, as in a name, would otherwise cost it its axes."""
+    tiff = tifffile.TiffFile(path, omexml=omexml)
+    if tiff.pages and isinstance(said := tiff.pages.first.tags.valueof("ImageDescription"), str | bytes):
+        text = said.decode(errors="replace") if isinstance(said, bytes) else said
+        tiff.pages.first.description = _NOT_IN_XML.sub("", text)
+    return tiff
 
 
 def _beside(stem: str, *endings: str) -> list[Path]:
@@ -70,8 +80,10 @@ def ome_xml(image: Path, tiff: tifffile.TiffFile) -> str:
     """The OME-XML that describes an open TIFF's planes, wherever it is kept."""
     xml = tiff.ome_metadata or ""
     for holder in metadata_file(image, xml):
-        is_tiff = holder.suffix.lower() in TIFF_SUFFIXES
-        return str(tifffile.tiffcomment(holder) or "") if is_tiff else holder.read_text("utf-8-sig")
+        if holder.suffix.lower() not in TIFF_SUFFIXES:
+            return holder.read_text("utf-8-sig")
+        with open_tiff(holder) as described:
+            return described.ome_metadata or ""
     return xml
 
 
@@ -98,7 +110,7 @@ def members(image: Path) -> list[Path]:
     """The other files of a multi-file TIFF. A file that can't be read has none, and fails when it is opened."""
     if image.suffix.lower() not in TIFF_SUFFIXES or not os.path.isfile(image):  # noqa: PTH113  # this never raises
         return []
-    with contextlib.suppress(Exception), quietly(), tifffile.TiffFile(image) as tiff:
+    with contextlib.suppress(Exception), quietly(), open_tiff(image) as tiff:
         found = _micromanager_members(image) if tiff.is_mmstack else _ome_members(image, tiff)
         return [file for file in dict.fromkeys(found) if file != image and file.is_file()]
     return []

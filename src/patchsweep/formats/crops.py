@@ -9,6 +9,8 @@ import numpy as np
 
 from patchsweep.errors import ArgumentError
 from patchsweep.formats import lazy
+from patchsweep.formats.images import Image
+from patchsweep.formats.intensities import check_fill
 from patchsweep.formats.labelled import LabelledImages, count_classes, training_bytes
 from patchsweep.geometry import Region, Shape, show_shape, times
 
@@ -72,8 +74,9 @@ def in_memory(
         raise ArgumentError(f"memory is too little for a crop of {show_shape(crop_of(cell).shape)} for each class")
     images, targets = [], []
     for cell in (cells[number] for number in sorted(kept)):
-        crop = crop_of(cell)
+        crop, source = crop_of(cell), data.sources[cell.image]
         images.append(np.array(data.images[cell.image][crop.index], order="C"))
+        check_fill(Image(images[-1], source.name, is_all_data=source.is_all_data))
         targets.append(np.full(crop.shape, -1, np.int16))
         targets[-1][cell.core.relative_to(crop.start).index] = data.targets[cell.image][cell.core.index]
     share = sum(cells[number].labels for number in kept) / sum(cell.labels for cell in cells)

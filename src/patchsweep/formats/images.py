@@ -1,6 +1,5 @@
 """An image or a volume: its stored values, and what its file says about them."""
 
-import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -179,19 +178,6 @@ class Image:
         turned = f", upright by its EXIF orientation {self.orientation}" if self.orientation != 1 else ""
         return f"{show_shape(self.shape[1:])} pixels{turned}"
 
-    def _stand_ins(self) -> np.ndarray:
-        """For each channel, the value to use where it alone has the nodata value.
-
-        That is the value itself if it could be a measurement, as 0 is in a band over water. A marker that lies far
-        from the data, such as -9999, gives way to the channel's median.
-        """
-        found = np.full(len(self.pixels), self.nodata, np.float32)
-        for channel, values in enumerate(lazy.sample(self.pixels)):
-            if len(known := values[np.isfinite(values) & (values != self.nodata)]):
-                low, median, high = np.percentile(known.astype(float), (0, 50, 100))
-                found[channel] = found[channel] if 2 * low - high <= found[channel] <= 2 * high - low else median
-        return found.reshape(-1, *[1] * self.rank)
-
     def measurements(self) -> Any:
         """What a network should see: colours for indices, no opacity, and NaN where GDAL would mask a pixel.
 
@@ -199,7 +185,7 @@ class Image:
         """
         table, has_alpha, nodata = self.colour_table, self.has_alpha, self.nodata
         may_be_marker = bool(nodata) and self.dtype.itemsize > 1 and table is None
-        stand_ins = functools.cache(self._stand_ins)
+        whole, stand_ins = self.pixels, list[np.ndarray]()  # which are measured when they are first needed
 
         def measured(stored: np.ndarray, valid: np.ndarray | None = None) -> np.ndarray:
             stored = stored[:-1] if has_alpha else stored
@@ -210,12 +196,27 @@ class Image:
                 is_nodata, pixels = stored == nodata if nodata is not None else np.False_, pixels.astype(np.float32)
                 is_missing = is_nodata.all(0) if valid is None else valid[0] == 0
                 if may_be_marker and (is_nodata & ~is_missing).any():
-                    pixels = np.where(is_nodata, stand_ins()[: len(pixels)], pixels)
+                    stand_ins[:] = stand_ins or [_stand_ins(whole, nodata)]
+                    pixels = np.where(is_nodata, stand_ins[0][: len(pixels)], pixels)
             return np.where(is_missing, np.float32(np.nan), pixels)
 
         if table is None and nodata is None and self.valid is None and not has_alpha and self.dtype != bool:
             return self.pixels
         return lazy.mapped(measured, self.rank, self.pixels, *[] if self.valid is None else [self.valid])
+
+
+def _stand_ins(pixels: Array, nodata: float | None) -> np.ndarray:
+    """For each channel, the value to use where it alone has the nodata value.
+
+    That is the value itself if it could be a measurement, as 0 is in a band over water. A marker that lies far from
+    the data, such as -9999, gives way to the channel's median.
+    """
+    found = np.full(len(pixels), nodata, np.float32)
+    for channel, values in enumerate(lazy.sample(pixels)):
+        if len(known := values[np.isfinite(values) & (values != nodata)]):
+            low, median, high = np.percentile(known.astype(float), (0, 50, 100))
+            found[channel] = found[channel] if 2 * low - high <= found[channel] <= 2 * high - low else median
+    return found.reshape(-1, *[1] * (pixels.ndim - 1))
 
 
 def is_grey(pixels: np.ndarray) -> bool:

@@ -14,6 +14,8 @@ from patchsweep.formats.images import Image
 from patchsweep.formats.lazy import Array
 
 _SAMPLED_VALUES = 1 << 15
+_PRIMES = (1, 7, 31, 127, 509, 2039, 8191)
+_MOST_READ = 1 << 21  # values of a file
 _OVERVIEW_SIDE = 512  # a pyramid is judged by a level of about this size
 _SHARES = (0.05, 0.5, 0.999)  # of the values, which lie below the low, middle and high one
 _GAIN = 3.5  # just under the factor of two more bits; exposures of one kind of sample differ by less
@@ -23,11 +25,16 @@ _TYPE_EXTREMES = (-(2**15), 1 - 2**15, -(2**31), 1 - 2**31, 2**31 - 1)
 _HUGE = 1e20  # as the extremes of float32 are, and netCDF's fill
 
 
+def _some_values(pixels: Array) -> np.ndarray:
+    """All that are in memory, and a few windows of a large file."""
+    return pixels if isinstance(pixels, np.ndarray) else lazy.sample(pixels, _MOST_READ)
+
+
 def _sample(pixels: Array) -> np.ndarray:
     """Some finite values of (C, *S) pixels, in rising order. A prime step falls in with no row or channel."""
-    values = lazy.sample(pixels).reshape(-1)
-    step = next((prime for prime in (1, 7, 31, 127, 509) if values.size // prime <= _SAMPLED_VALUES), 2039)
-    values = np.sort(values[::step].astype(float))
+    values = _some_values(pixels)
+    step = next((prime for prime in _PRIMES if values.size // prime <= _SAMPLED_VALUES), _PRIMES[-1])
+    values = np.sort(values.flat[::step].astype(float))
     return values[np.isfinite(values)]
 
 
@@ -92,7 +99,7 @@ def check_fill(image: Image) -> None:
     """Refuse an image with a usual marker of missing data far outside its other values, unless that was declared."""
     if image.is_all_data or image.dtype.itemsize == 1 or image.dtype == np.uint16:
         return
-    values = lazy.sample(judged_by(image))
+    values = _some_values(judged_by(image))
     ends = float(np.fmin.reduce(values, None)), float(np.fmax.reduce(values, None))
     fills = [end for end in ends if _is_usual_fill(end, image.dtype) and np.count_nonzero(values == end) > 1]
     others = _sample(values) if fills else np.empty(0)

@@ -235,12 +235,13 @@ def holding(pixels: Array, region: Region) -> Array:
     return Lazy(pixels.shape, pixels.dtype, read)
 
 
-def sample(pixels: Array) -> np.ndarray:
-    """(C, N) from (C, *S): every pixel, or those of a few windows that are spread over a large array."""
-    if pixels.size <= 8 * BLOCK_VALUES:
+def sample(pixels: Array, most: int | None = None) -> np.ndarray:
+    """(C, N) from (C, *S): every pixel, or those of a few windows that are spread over more than `most` values."""
+    most = most or 8 * BLOCK_VALUES
+    if pixels.size <= most:
         return np.asarray(pixels).reshape(len(pixels), -1)
-    size = pixels.shape[1:]
-    window = (1,) * (len(size) - 2) + tuple(min(side, math.isqrt(_WINDOW_PIXELS)) for side in size[-2:])
+    size, area = pixels.shape[1:], min(_WINDOW_PIXELS, max(most // _SAMPLED_WINDOWS // len(pixels), 16))
+    window = (1,) * (len(size) - 2) + tuple(min(side, math.isqrt(area)) for side in size[-2:])
     shares = np.random.default_rng(0).random((_SAMPLED_WINDOWS, len(size)))
     shares[:2] = [[0], [1]]  # a raster's empty margin shows in its corners
     corners = (shares * minus(size, window)).round().astype(int).tolist()

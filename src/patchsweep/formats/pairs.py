@@ -74,6 +74,9 @@ def pair_sources(images: Any, labels: Any, what: str = "image", stack: bool = Fa
         named = [files.by_stem([*map(Path, paths)]) for paths in (image_list, label_list)]
         if named[0].keys() == named[1].keys():
             return [(image, named[1][key]) for key, image in named[0].items()]
+        for (key, image), (other, own) in zip(*(each.items() for each in named), strict=True):
+            if other != key and other in named[0]:
+                raise FileError(f"{own}: is listed for {image}, but has the stem of {named[0][other]}")
     return list(zip(image_list, label_list, strict=True))
 
 

@@ -22,18 +22,19 @@ LONGEST_SIDE = 2048
 _COLOURS = (0xE69F00, 0x56B4E9, 0x009E73, 0xCC79A7, 0xF0E442, 0x0072B2, 0xD55E00)
 _MARGIN, _TEXT = 12, 20
 _MOST_STRETCH, _VALUES_AT_ONCE = 32, 1 << 18
+_DARKEST_SHOWN = 48  # under a grey or red LUT, the labels 1 and 2 are far darker
 _UNSURE = (255, 40, 0)
 _MOST_IN_LEGEND, _LONGEST_NAME = 48, 40  # classes, and letters of each
 _LEGEND_TEXT = (11, 28)  # its least and most height in pixels, which follows the picture's width
 
 
 def class_colours(classes: Classes) -> np.ndarray:
-    """(3, classes) uint8: the user's own colours, if their labels had any."""
-    if classes.is_colour:
-        return unpack_colours(np.array(classes.values))
+    """(3, classes) uint8: the user's own colours, if their labels had any that are not all next to black."""
+    own = classes.values if classes.is_colour else ()
     if classes.palette and max(classes.values) < len(classes.palette):
-        return unpack_colours(np.array(classes.palette)[list(classes.values)])
-    return distinct_colours(len(classes))
+        own = tuple(classes.palette[value] for value in classes.values)
+    colours = unpack_colours(np.array(own, int))
+    return colours if colours.max(initial=0) >= _DARKEST_SHOWN else distinct_colours(len(classes))
 
 
 @functools.lru_cache(1)

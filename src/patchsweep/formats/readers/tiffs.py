@@ -29,9 +29,9 @@ _PREMULTIPLIED = 1  # the kind of extra sample that can only be opacity
 def _opened(path: Path) -> Iterator[Any]:
     """A member of a multi-file OME-TIFF may keep its description in another file."""
     with contextlib.ExitStack() as stack:
-        tiff = stack.enter_context(tifffile.TiffFile(path))
+        tiff = stack.enter_context(companions.open_tiff(path))
         if not tiff.is_mmstack and (xml := companions.ome_xml(path, tiff)) != (tiff.ome_metadata or ""):
-            tiff = stack.enter_context(tifffile.TiffFile(path, omexml=xml))
+            tiff = stack.enter_context(companions.open_tiff(path, xml))
         yield tiff
 
 
@@ -83,7 +83,8 @@ def _facts(path: Path, tiff: Any, series: Any, number: int) -> dict[str, Any]:
     facts = described(path, tiff, series, number)
     facts["nodata"] = masks.nodata_number(page.tags.valueof("GDAL_NODATA"))
     facts["is_lossy"] = page.compression in (tifffile.COMPRESSION.JPEG, tifffile.COMPRESSION.OJPEG)
-    facts["orientation"] = 1 if facts["placement"].geo else int(page.tags.valueof("Orientation", 1))
+    orientation = page.tags.valueof("Orientation")
+    facts["orientation"] = int(orientation) if orientation in range(1, 9) and not facts["placement"].geo else 1
     facts["bits"] = page.bitspersample if series.dtype.kind in "bu" and isinstance(page.bitspersample, int) else None
     # napari saves through tifffile, and neither it nor ImageJ turns an image by its orientation.
     facts["drawn_on"] = "stored" if tiff.is_imagej or page.software.startswith("tifffile") else None

@@ -13,21 +13,19 @@ def value_range(image: Image) -> tuple[float, float] | None:
     return (min(0, *image.class_names), max(255, *image.class_names)) if image.class_names else (0, 1)
 
 
-def _table(image: Image, entries: int, places: np.ndarray) -> np.ndarray:
-    table = np.zeros((3, entries), np.uint8)
+def _with_classes(table: np.ndarray, image: Image, places: np.ndarray) -> np.ndarray:
     table[:, places] = unpack_colours(np.array([*image.class_colours.values()]))
     return table
 
 
 def colour_table(image: Image) -> np.ndarray | None:
-    """(3, N) uint8 with an entry for each value of the labels' type, from their palette or their classes."""
-    if image.dtype not in (np.uint8, np.uint16):
+    """(3, N) uint8 with an entry for each value of the labels' type: their classes' colours, over any palette."""
+    if image.dtype not in (np.uint8, np.uint16) or not image.class_names or image.shape[0] > 1:
         return None
-    entries = 256**image.dtype.itemsize
+    table = np.zeros((3, 256**image.dtype.itemsize), np.uint8)
     if image.palette is not None:
-        return np.pad(image.palette.T[:, :entries], [(0, 0), (0, max(entries - len(image.palette), 0))])
-    is_labels = image.class_names and image.shape[0] == 1
-    return _table(image, entries, np.array([*image.class_colours])) if is_labels else None
+        table[:, : len(image.palette)] = image.palette.T[:, : table.shape[1]]
+    return _with_classes(table, image, np.array([*image.class_colours]))
 
 
 def imagej_lut(image: Image) -> np.ndarray | None:
@@ -35,4 +33,4 @@ def imagej_lut(image: Image) -> np.ndarray | None:
     if not image.class_names or not (ends := value_range(image)):
         return None
     places = (np.array([*image.class_colours]) - ends[0]) * 256 / (ends[1] - ends[0] + 1)
-    return _table(image, 256, (places + 0.5).astype(int).clip(max=255))
+    return _with_classes(np.zeros((3, 256), np.uint8), image, (places + 0.5).astype(int).clip(max=255))
