@@ -94,6 +94,38 @@ def test_kernels_are_cached_on_disk(tmp_path):
     assert "data saved" not in second
 
 
+POOL = "import torch, patchsweep as ps; print(ps.max_pool3d(torch.arange(8.0).view(1, 2, 2, 2).half(), 2).item())"
+DAMAGES = [
+    lambda data: b"",
+    lambda data: data[: len(data) // 2],
+    lambda data: bytes(reversed(data)),
+    lambda data: data[:200] + bytes(len(data) // 2) + data[200 + len(data) // 2 :],  # which may still unpickle
+]
+KERNELS = """
+import numpy, torch, patchsweep as ps
+from patchsweep.feeds.order import choices, permute
+values = [ps.max_pool3d(torch.arange(8).view(1, 2, 2, 2).to(kind), 2).item() for kind in (torch.float, torch.double)]
+print(values, permute(numpy.arange(5), 5, 1), choices(numpy.arange(2), [9], 0).ravel())
+"""
+
+
+def test_a_damaged_cache_heals(tmp_path):
+    """Each of four kernels gets its own kind of damage, first in its index and then in its code."""
+    cache = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+    expected = run_python("-c", KERNELS, **cache).splitlines()[-1]
+    for pattern in ("*.nbi", "*.nbc"):
+        for path, damage in zip(sorted(tmp_path.rglob(pattern)), DAMAGES, strict=True):
+            path.write_bytes(damage(path.read_bytes()))
+        output = run_python("-c", KERNELS, **cache)
+        assert (output.splitlines()[-1], output.count("data saved")) == (expected, len(DAMAGES))
+    assert "data saved" not in run_python("-c", KERNELS, **cache)
+
+
+def test_a_generic_cpu_target_works():
+    sweep, pool = run_python("-c", SWEEP + POOL, NUMBA_CPU_NAME="generic").splitlines()
+    assert (sweep.split()[-1], pool) == ("5.0", "7.0")
+
+
 def test_works_where_no_cache_can_be_written(tmp_path):
     package = tmp_path / "patchsweep"
     shutil.copytree(Path(patchsweep.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from patchsweep import origin  # noqa: F401
 from patchsweep.errors import Error, Notice
 
 if TYPE_CHECKING:

@@ -1,4 +1,7 @@
-"""Share work on many small files among forked processes. On those, Python's own work outweighs the libraries'."""
+"""Forked processes: locks that survive a fork, and sharing work on many small files among forks.
+
+On small files, Python's own work outweighs the libraries'.
+"""
 
 import contextlib
 import itertools
@@ -8,16 +11,69 @@ import signal
 import sys
 import threading
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _MOST_PROCESSES, _FEWEST_TASKS, _TASKS_AHEAD = 8, 4, 4
 _inherited: list[tuple[Callable[[Any], Any], Sequence[Any]]] = []  # in a forked process
+
+
+class Lock:
+    """A lock that is free in a forked process, where the thread that held it is gone. So is a copy of it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        _locks.add(self)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Lock, ()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # this thread forked while it held the lock
+            self._lock.release()
+
+
+_locks = weakref.WeakSet[Lock]()
+
+
+def _free_locks() -> None:
+    for lock in _locks:
+        lock._lock = threading.RLock()
+
+
+def at_fork(**handlers: Callable[[], object]) -> None:
+    """As `os.register_at_fork`, on the systems that fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**handlers)
+
+
+at_fork(after_in_child=_free_locks)
+
+
+def wait_for(lock: Any) -> None:
+    """Make every fork wait for a re-entrant lock, which guards work that a child could not take up half done."""
+    at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+class cached_property(Generic[Result]):
+    """As in `functools`, without the lock that it takes in Python 3.11, which a fork may leave held for good."""
+
+    def __init__(self, compute: Callable[[Any], Result]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Result:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
 def are_safe() -> bool:

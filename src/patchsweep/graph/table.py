@@ -1,10 +1,10 @@
 """The layer graph: a table of nodes in running order, from the input to the output."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from patchsweep import forks
 from patchsweep.geometry import Region, Shape, times
 
 MOST_VALUES = 1 << 28  # in one patch, and in all of its maps together if a model file is to hold them
@@ -78,7 +78,7 @@ class Graph:
     def features(self) -> int:
         return self.nodes[-1].channels
 
-    @functools.cached_property
+    @forks.cached_property
     def is_placed(self) -> bool:
         """Whether it has borders of its own, so that what a region needs depends on where the region lies."""
         return any(node.op in PLACED for node in self.nodes)

@@ -8,7 +8,6 @@ import ctypes
 import functools
 import hashlib
 import inspect
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,12 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.ccallback import CFunc
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
+from patchsweep import forks
+from patchsweep.kernels.cache import cached_on_disk
 from patchsweep.kernels.vector import Emitter, Int
 
 _ARITY = 12
@@ -28,26 +31,21 @@ _RANGED = types.void(*[types.int64] * 3)
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).digest()
 _emitters: dict[str, Callable[..., Any]] = {}
 _compiled: dict[str, Any] = {}
-_lock = threading.Lock()
+forks.wait_for(global_compiler_lock)
 
 
 def _unique_name(name: str, constants: Any = None) -> str:
     return f"{name}_{hashlib.sha256(_SOURCES + repr(constants).encode()).hexdigest()[:16]}"
 
 
-def _cached(compiler: Callable[..., Any], function: Any, name: str) -> Any:
-    function.__qualname__ = name  # Numba names cache files and symbols after it
-    try:
-        return compiler(cache=True)(function)
-    except (RuntimeError, OSError):  # no cache folder can be written
-        return compiler(cache=False)(function)
-
-
 def _address(routine: Any, name: str, signature: Any, **options: Any) -> int:
-    """Of a C function, which is compiled once and kept."""
-    with _lock:
+    """The address of a C function, which is compiled once and kept."""
+    with global_compiler_lock:
         if name not in _compiled:
-            _compiled[name] = _cached(functools.partial(numba.cfunc, signature, **options), routine, name)
+            routine.__qualname__ = name  # Numba names cache files and symbols after it
+            function = cached_on_disk(CFunc(routine, (signature.args, signature.return_type), {}, options))
+            function.compile()
+            _compiled[name] = function
     return _compiled[name].address
 
 
@@ -58,8 +56,8 @@ def any_is_loaded() -> bool:
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Decorate a Numba loop that Python calls. It releases the GIL."""
-    compiler = functools.partial(numba.njit, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-    return _cached(compiler, function, _unique_name(function.__name__))
+    function.__qualname__ = _unique_name(function.__name__)
+    return cached_on_disk(numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function))
 
 
 def ranged_kernel(function: Callable[[int, int, int], None]) -> Callable[[], int]:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from patchsweep import forks, origin
 from patchsweep.kernels.codelet import helper, pointer, take_ticket
 
 _ROW = 16  # int64 words, so that each thread's counter has cache lines of its own
-_PROCESS, _parents_threads = os.getpid(), 0
+_parents_threads = 0
 _shares: dict[int, Callable[[int], None]] = {}
 
 # parallel_for(begin, end, least for a thread, ranged routine, its arguments) is part of PyTorch's stable C interface.
@@ -26,9 +27,15 @@ def planned() -> int:
 
 
 def keep_to_one() -> None:
+    """Run PyTorch on one thread. In a forked process, OpenMP would wait for ever for the threads that are gone."""
     global _parents_threads
     _parents_threads = planned()
     torch.set_num_threads(1)
+
+
+forks.at_fork(after_in_child=keep_to_one)
+if os.getpid() != origin.PROCESS:  # the fork came between importing the package and its first use
+    keep_to_one()
 
 
 class Team:
@@ -41,7 +48,7 @@ class Team:
     def run(self, routine: Any, arguments: int) -> None:
         """Over the threads' numbers. A forked child takes them in turn: OpenMP would wait for threads that are gone."""
         self._taken.fill(0)
-        parallel_for(0, self.threads, 1 if os.getpid() == _PROCESS else self.threads, routine, arguments)
+        parallel_for(0, self.threads, 1 if os.getpid() == origin.PROCESS else self.threads, routine, arguments)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)

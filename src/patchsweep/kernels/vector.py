@@ -13,6 +13,8 @@ from numba.core.codegen import get_host_cpu_features
 from patchsweep.geometry import ceil_div
 
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")  # a generic one lists no features, and has SSE2
+_IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
 
 
 def _vector_unit() -> tuple[int, int]:
@@ -21,13 +23,13 @@ def _vector_unit() -> tuple[int, int]:
         return 16, 32
     if "+avx" in _FEATURES:
         return 8, 16
-    return 4, 16 if "+sse2" in _FEATURES else 32
+    return 4, 16 if _IS_X86 else 32
 
 
 LANES, REGISTERS = _vector_unit()
 MULTIPLIES_BFLOAT16 = {"+avx512f", "+avx512bf16"} <= {*_FEATURES}
-CONVERTS_FLOAT16 = "+f16c" in _FEATURES or "+sse2" not in _FEATURES
-_REGISTER = "v" if "+sse2" in _FEATURES else "w" * (platform.machine().lower() in ("arm64", "aarch64"))
+CONVERTS_FLOAT16 = "+f16c" in _FEATURES or _IS_ARM
+_REGISTER = "v" if _IS_X86 else "w" * _IS_ARM
 VECTOR_BYTES, CACHE_LINE = 4 * LANES, 64
 
 _FLOAT, _INT32, _INT = ir.FloatType(), ir.IntType(32), ir.IntType(64)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from patchsweep import forks
 from patchsweep.geometry import Shape
 from patchsweep.kernels import max_pool, winners
 from patchsweep.kernels.memory import dense_tensor
@@ -87,15 +88,15 @@ class Plan:
         routine = codelet(lanes=tables.lanes, dtype=_name(self.dtype), code_type=code_type)
         return _launch(routine, tables.lines, tables.cycles, tables.address, tables)
 
-    @functools.cached_property
+    @forks.cached_property
     def _values(self) -> _Launch:
         return self._gathering(max_pool.forward, self._tables(self._strides, False), "")
 
-    @functools.cached_property
+    @forks.cached_property
     def _values_and_codes(self) -> _Launch:
         return self._gathering(max_pool.forward, self._tables(self._strides, False), _name(self.code_type))
 
-    @functools.cached_property
+    @forks.cached_property
     def _gradient(self) -> _Launch:
         tables, slices = self._tables(self.output.strides, True), self._items * self._planes * self._axes[0].size
         cycles = winners.cycles_to_add(self._axes, self._channels) * self._items * self._planes
@@ -105,7 +106,7 @@ class Plan:
         table = winners.winner_table(self._axes, self._channels, for_indices=False)
         return _launch(routine, slices, cycles, table.ctypes.data, table)
 
-    @functools.cached_property
+    @forks.cached_property
     def _indices(self) -> _Launch:
         routine = winners.indices(code_type=_name(self.code_type))
         table = winners.winner_table(self._axes, self._channels, for_indices=True)
