@@ -131,3 +131,21 @@ def test_orders_are_unbiased(length):
     places = np.tile(np.arange(length), 20_000)
     counts = np.bincount(places * length + permute(places, length, keys))
     assert abs(counts - 20_000 / length).max() < 4.5 * (20_000 / length) ** 0.5
+
+
+def test_an_iterator_that_yields_nothing_still_counts_as_an_epoch():
+    plain, skipping = make(), make()
+    epochs = [stream(plain) for _ in range(3)]
+    first, _, third = iter(skipping), iter(skipping), iter(skipping)
+    assert (stream(third), stream(first)) == (epochs[2], epochs[0])
+
+
+def test_set_epoch_picks_the_next_epoch_and_keeps_a_loaded_place_within_it():
+    plain, feed = make(), make()
+    epochs = [stream(plain) for _ in range(3)]
+    feed.set_epoch(1)
+    assert [stream(feed), stream(feed)] == epochs[1:]
+    for epoch, expected in ((1, epochs[1][2:]), (2, epochs[2])):
+        feed.load_state_dict(plain.state_dict() | {"epoch": 1, "batch": 2})
+        feed.set_epoch(epoch)
+        assert stream(feed) == expected

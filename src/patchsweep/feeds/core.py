@@ -1,10 +1,11 @@
 """The contract that every feed shares: epochs, ranks, resuming and prefetching."""
 
 import abc
+import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def prefetched(work: Callable[[Any], Batch], jobs: Iterator[Any], threads: int, 
     if not threads:
         yield from map(work, jobs)
         return
-    pool = ThreadPoolExecutor(threads, "patchsweep-feed")
+    pool, process = ThreadPoolExecutor(threads, "patchsweep-feed"), os.getpid()
     pending: deque[Future[Batch]] = deque()
     try:
         for job in jobs:
@@ -32,7 +33,8 @@ def prefetched(work: Callable[[Any], Batch], jobs: Iterator[Any], threads: int, 
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        if os.getpid() == process:  # a fork has none of the threads
+            pool.shutdown(cancel_futures=True)
 
 
 class Feed(abc.ABC, Generic[Batch]):
@@ -57,6 +59,8 @@ class Feed(abc.ABC, Generic[Batch]):
         self._batches_at_once = ceil_div(_ITEMS_ORDERED_AT_ONCE, self.batch_size)
         self._position = (0, 0)  # the epoch and the batch that a resumed feed would start at
         self._started = False  # by an iterator of this feed, so that the next one moves on
+        self._loaded: tuple[int, int] | None = None  # the position of a loaded state, until a batch is drawn
+        self._unread: list[tuple[int, int]] = []  # holds the start of the latest iterator, until its first batch
 
     @abc.abstractmethod
     def _pick(self, items: np.ndarray, epoch: int) -> np.ndarray:
@@ -79,7 +83,25 @@ class Feed(abc.ABC, Generic[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         self._position, self._started = self._next_start(), True
-        return self._epoch(*self._position)
+        self._unread = [self._position]
+        return self._epoch(self._unread)
+
+    @property
+    def sampler(self) -> Self:
+        """The feed itself. Lightning calls `sampler.set_epoch` before each epoch, as it does for a DataLoader."""
+        return self
+
+    batch_sampler = sampler  # Lightning reads it from whatever has a `sampler`
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make this the epoch of the next `iter()`, and of one that has yielded nothing yet.
+
+        A state that was just loaded holds if it lies within this epoch or a later one.
+        """
+        start = whole_number("epoch", epoch, 0), 0
+        self._position, self._started = max(start, self._loaded or start), False
+        if self._unread:
+            self._unread[0] = self._position
 
     def peek(self) -> Batch:
         """The first batch of the next `iter()`, which does not move the feed on."""
@@ -105,9 +127,23 @@ class Feed(abc.ABC, Generic[Batch]):
         """What `_assemble` gets for each batch."""
         return (picks[rows] for picks in blocks for rows in self._batches_of(picks))
 
-    def _epoch(self, epoch: int, first: int) -> Iterator[Batch]:
-        batches = prefetched(self._assemble, self._jobs(self._blocks(epoch, first)), self.threads, 2 * self.threads)
-        for done, batch in enumerate(batches, first + 1):
+    def _batches(self, epoch: int, first: int) -> Iterator[Any]:
+        """The assembled batches from this one on. A fork loses the threads that work ahead, and so starts new ones."""
+        while True:
+            jobs, process = self._jobs(self._blocks(epoch, first)), os.getpid()
+            for batch in prefetched(self._assemble, jobs, self.threads, 2 * self.threads):
+                yield batch
+                first += 1
+                if os.getpid() != process:
+                    break
+            else:
+                return
+
+    def _epoch(self, start: list[tuple[int, int]]) -> Iterator[Batch]:
+        epoch, first = start.pop()
+        if self._position == (epoch, first):
+            self._started, self._loaded = True, None
+        for done, batch in enumerate(self._batches(epoch, first), first + 1):
             if self._position[0] == epoch:  # an older iterator does not move the feed back
                 self._position = (epoch, done)
             yield self._deliver(batch)
@@ -124,4 +160,4 @@ class Feed(abc.ABC, Generic[Batch]):
             if state.get(name) != value:
                 raise ArgumentError(f"the state is of a feed with {name}={state.get(name)}, but this one has {value}")
         self.seed, epoch, batch = (whole_number(name, state.get(name), 0) for name in ("seed", "epoch", "batch"))
-        self._position, self._started = (epoch, batch), False
+        self._position, self._started, self._loaded, self._unread = (epoch, batch), False, (epoch, batch), []

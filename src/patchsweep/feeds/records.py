@@ -1,6 +1,5 @@
 """Batches of records, for any PyTorch training loop."""
 
-import functools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from patchsweep import devices
+from patchsweep import devices, forks
 from patchsweep.errors import ArgumentError, whole_number
 from patchsweep.feeds.assembly import Assembler, resized
 from patchsweep.feeds.core import Feed, prefetched
@@ -48,7 +47,7 @@ class RecordFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
         one_hot: give float32 (B, classes).
         memory: bytes, or text such as "2GB". Files that are larger are read in blocks, for the same stream.
         threads: how many assemble batches ahead of the caller. With 0, PyTorch's threads do when it asks.
-        device: as in `PatchFeed`. Records that take at most a quarter of a card's free memory stay on it.
+        device: as in `PatchFeed`. Records that take at most a quarter of a GPU's free memory stay on it.
 
     >>> records = Records.from_arrays(np.full((5, 3, 8, 8), 51, np.uint8), [0, 1, 1, 0, 1])
     >>> [(images.shape, round(images.mean().item(), 3)) for images, _ in RecordFeed(records, 4, pad=2, flip=True)]
@@ -125,7 +124,7 @@ class RecordFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_assemblers", "_resident")}
 
-    @functools.cached_property
+    @forks.cached_property
     def _assemblers(self) -> list[Assembler]:
         """One for the whole job, or one for before the resizing and one for after it."""
         layout, peak, statistics = self.records.layout, type_peak(self.records.dtype), self.statistics
@@ -137,7 +136,7 @@ class RecordFeed(Feed[tuple[torch.Tensor, torch.Tensor]]):
         resized = np.empty((1, first.shape[0], *self._size), np.float32)
         return [first, Assembler(resized, 1, self._pad, self._border, False, *options)]
 
-    @functools.cached_property
+    @forks.cached_property
     def _resident(self) -> Resident:
         options = self._size, self._pad, self._border, self._grey, self._cutout, self.statistics, self._channels_last
         return Resident(self.records, self.device, *options)
