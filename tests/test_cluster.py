@@ -1,7 +1,12 @@
 """On a real cluster of two worker processes, over loopback."""
 
+import contextlib
+import json
 import os
 import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -87,6 +92,49 @@ def test_a_killed_worker_changes_nothing_and_few_tasks_exist(client, small_block
     ps.predict(model, "a.npy", "here/a.ome.zarr", probabilities=True)
     assert tree("there") == tree("here")
     assert max(tasks) < len(tasks) / 3
+
+
+def test_an_adaptive_cluster_starts_a_worker(one_thread):
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1, "silence_logs": 50}
+    with (
+        distributed.LocalCluster(n_workers=0, processes=False, protocol="tcp", **options) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        cluster.adapt(minimum=0, maximum=1, interval="100ms")
+        client.wait_for_workers = None  # which would wait for ever
+        np.testing.assert_array_equal(brightest().predict(PLANE, client=client), expected(PLANE))
+
+
+@contextlib.contextmanager
+def without_patchsweep(*words):
+    code = "import sys; sys.modules['patchsweep'] = None; from dask.__main__ import main; main()"
+    command = [sys.executable, "-c", code, *words, "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
+    with subprocess.Popen([*command, "--no-dashboard"], stderr=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_only_the_workers_need_patchsweep(one_thread):
+    with without_patchsweep("scheduler", "--port", "0", "--scheduler-file", "s.json") as scheduler:
+        while not Path("s.json").exists() or not Path("s.json").read_text().strip().endswith("}"):
+            assert scheduler.poll() is None
+            time.sleep(0.05)
+        address = json.loads(Path("s.json").read_text())["address"]
+        with distributed.Client(address, set_as_default=False) as client:
+
+            async def start():
+                return await distributed.Worker(address, host="127.0.0.1", nthreads=1, dashboard_address="127.0.0.1:0")
+
+            worker = client.sync(start)
+            np.testing.assert_array_equal(brightest().predict(PLANE, client=client), expected(PLANE))
+            client.sync(worker.close)
+            with (
+                without_patchsweep("worker", address, "--nthreads", "1", "--no-nanny"),
+                pytest.raises(ps.Error, match="a Dask worker does not have patchsweep"),
+            ):
+                brightest().predict(PLANE, client=client)
 
 
 def test_a_workers_failure_is_the_files_error(client, small_blocks):

@@ -2,12 +2,14 @@
 
 import contextlib
 import hashlib
+import os
 import pickle
 import queue
+import re
 import threading
 import uuid
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -60,25 +62,54 @@ def _run_block(resident: str, pickled: bytes, block: Region, pixels: Any) -> Any
     return distributed.get_worker().plugins[resident].run(pickled, block, pixels)  # type: ignore[attr-defined]
 
 
+class _Call:
+    """Calls a function when it is unpickled.
+
+    A task is `pickle.loads` on the bytes of one, so that the scheduler, which unpickles tasks, needs no patchsweep.
+    """
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return self._call
+
+
+@contextlib.contextmanager
+def _named_failures() -> Iterator[None]:
+    try:
+        yield
+    except distributed.KilledWorker:
+        raise Error("workers kept dying on one block; give them more memory, or lower --memory") from None
+    except (CancelledError, CommClosedError) as error:
+        raise Error(f"the cluster went away ({error or type(error).__name__})") from None
+    except Exception as error:  # what a worker's plugin raises comes back as text in a bare Exception
+        if not (missing := re.search(r"No module named '(\w+)", str(error))) or isinstance(error, Error):
+            raise
+        raise Error(f"a Dask worker does not have {missing[1]}; install it on every worker") from None
+
+
 class Cluster(Site):
     def __init__(self, client: Any) -> None:
         self._client, self._lock = client, threading.Lock()
         self._residents: dict[Any, str] = {}
-        client.wait_for_workers(1)
-        self.workers = len(client.nthreads())
+        # An adaptive cluster starts a worker only for a task, and keeps it while it holds the task's result.
+        self._first_task = None if client.nthreads() else client.submit(os.getpid, pure=False)
+        if self._first_task:
+            self._first_task.result()
+        self.workers = max(len(client.nthreads()), 1)
 
     def _resident(self, shared: Any) -> str:
         """All workers follow one plan, so a block comes out the same wherever it runs, here included."""
         with self._lock:
             if shared not in self._residents:
-                threads, name = (
-                    max(torch.get_num_threads(), *self._client.nthreads().values()),
-                    f"patchsweep-{uuid.uuid4()}",
-                )
+                threads = max([torch.get_num_threads(), *self._client.nthreads().values()])
+                name = f"patchsweep-{uuid.uuid4()}"
                 self._client.register_plugin(_Resident(cloudpickle.dumps(shared.for_workers(threads))), name=name)
                 self._residents[shared] = name
             return self._residents[shared]
 
+    @_named_failures()
     def run(self, work: Work, shared: Any, blocks: Sequence[Region], advance: Advance) -> None:
         steps = work.read if work.reads_anywhere else None, work.compute, work.write if work.writes_anywhere else None
         resident, pickled = self._resident(shared), cloudpickle.dumps(steps)
@@ -87,7 +118,8 @@ class Cluster(Site):
             while waiting or running:
                 while waiting and len(running) <= _TASKS_A_WORKER * len(self._client.nthreads()):
                     pixels = None if work.reads_anywhere else cloudpickle.dumps(work.read(shared, waiting[-1]))
-                    task = self._client.submit(_run_block, resident, pickled, waiting[-1], pixels, pure=False)
+                    call = pickle.dumps(_Call(_run_block, resident, pickled, waiting[-1], pixels))
+                    task = self._client.submit(pickle.loads, call, key=f"patchsweep-block-{uuid.uuid4().hex}")
                     running[task] = waiting.pop()
                     task.add_done_callback(finished.put)
                 task = finished.get()
@@ -95,10 +127,6 @@ class Cluster(Site):
                 if not work.writes_anywhere:
                     work.write(block, result)
                 advance(block.size)
-        except distributed.KilledWorker:
-            raise Error("workers kept dying on one block; give them more memory, or lower --memory") from None
-        except (CancelledError, CommClosedError) as error:
-            raise Error(f"the cluster went away ({error or type(error).__name__})") from None
         finally:
             with contextlib.suppress(Exception):
                 self._client.cancel([*running])
@@ -120,4 +148,6 @@ def connected(client: Any) -> Iterator[Cluster]:
                 raise Error(f"{client}: no Dask scheduler answers there ({error})") from None
         elif not isinstance(client, distributed.Client):
             raise ArgumentError(f"client must be a Dask Client or a scheduler's address, not a {type(client).__name__}")
-        yield stack.enter_context(contextlib.closing(Cluster(client)))
+        with _named_failures():
+            cluster = Cluster(client)
+        yield stack.enter_context(contextlib.closing(cluster))
