@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from patchsweep.pooling.operators import is_plain, wants_standard_operators
 _CONVOLUTIONS = {torch.conv1d: 1, torch.conv2d: 2, torch.conv3d: 3}
 _LEAST_WORK, _LEAST_PIXELS = LANES << 20, 16 * LANES  # less would not pay for packing the weights
 _MOST_SUMS = 1 << 26  # each thread has a gradient of its own
+LaterGain = Callable[[Tensor], float]  # for a convolution's weights, how much later layers magnify its errors
 
 
 def _suits(*tensors: Tensor | None) -> bool:
@@ -23,10 +25,10 @@ def _suits(*tensors: Tensor | None) -> bool:
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, sliding: Sliding) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, sliding: Sliding, gain: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.sliding = sliding
-        return convolved(x, weight.detach().numpy(), bias, sliding, is_backward=False)
+        return convolved(x, weight.detach().numpy(), bias, sliding, is_backward=False, later_gain=gain)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -45,12 +47,12 @@ class _Convolution(torch.autograd.Function):
                 gradient, x, weight, weight.shape[:1], *sliding, False, [0] * (x.ndim - 2), 1, left
             )
             found = [other if is_left else own for is_left, own, other in zip(left, found, others, strict=True)]
-        return *found, None
+        return *found, None, None
 
 
 def _on_kernels(
-    rank: int, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1, padding: Any = 0,
-    dilation: Any = 1, groups: int = 1,
+    rank: int, later_gain: LaterGain, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1,
+    padding: Any = 0, dilation: Any = 1, groups: int = 1,
 ) -> Tensor | None:  # fmt: skip
     """None for what is left to PyTorch, which also reports what is wrong."""
     if not _suits(input, weight, bias) or not input.ndim == weight.ndim == rank + 2 or groups != 1:
@@ -63,17 +65,23 @@ def _on_kernels(
     pays = pixels >= _LEAST_PIXELS and pixels * weight.numel() >= _LEAST_WORK
     if not pays or weight.numel() * torch.get_num_threads() > _MOST_SUMS:
         return None
-    return _Convolution.apply(input, weight, bias, sliding)
+    return _Convolution.apply(input, weight, bias, sliding, later_gain(weight))
 
 
 class _OwnConvolutions(TorchFunctionMode):
+    def __init__(self, later_gain: LaterGain) -> None:
+        super().__init__()
+        self._later_gain = later_gain
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_own = func in _CONVOLUTIONS and {*types} <= {Tensor} and not torch.is_autocast_enabled("cpu")
-        result = _on_kernels(_CONVOLUTIONS[func], *args, **kwargs or {}) if is_own else None
+        result = _on_kernels(_CONVOLUTIONS[func], self._later_gain, *args, **kwargs or {}) if is_own else None
         return func(*args, **kwargs or {}) if result is None else result
 
 
-def own_convolutions(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def own_convolutions(
+    device: torch.device, later_gain: LaterGain = lambda _: 0.0
+) -> contextlib.AbstractContextManager[Any]:
     """Within it, large float32 convolutions on the processor run on the kernels, and give channels-last results."""
     is_watched = torch.compiler.is_compiling() or wants_standard_operators() or torch._C._len_torch_function_stack()
-    return contextlib.nullcontext() if is_watched or device.type != "cpu" else _OwnConvolutions()
+    return contextlib.nullcontext() if is_watched or device.type != "cpu" else _OwnConvolutions(later_gain)

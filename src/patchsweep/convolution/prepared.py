@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patchsweep import forks
 from patchsweep.geometry import Shape, dense_strides, round_up
 from patchsweep.kernels.cost import options_for
 from patchsweep.kernels.fused import Finish, FusedLayer, odd_lines, scratch_size, tile_counts
@@ -91,7 +92,9 @@ class _Prepared:
         self._columns = channels * round_up(outputs, LANES)
         self._scratch = round_up(scratch_size(layer, method, threads) // 4, LANES)
 
-    def forward(self, source: int, weight: np.ndarray, bias: Tensor | None, target: int, is_backward: bool) -> None:
+    def forward(
+        self, source: int, weight: np.ndarray, bias: Tensor | None, target: int, is_backward: bool, later_gain: float
+    ) -> None:
         products, end = self.algorithm.products, self._scratch + weight[0, 0].size * self._columns
         pitch = odd_lines(4 * self._columns)
         memory = _workspace.take(end + products * pitch // 4)
@@ -102,10 +105,11 @@ class _Prepared:
         self._layer.set_shift(0 if bias is None else bias.detach().numpy())
         start = memory.ctypes.data
         weights = {"direct_weights": start + 4 * self._scratch, "weights": start + 4 * end, "weights_pitch": pitch}
-        self.bound.move(source, target=target, memory=start, gains=gains.ctypes.data, **weights)
+        ceiling = self._layer.ceiling(self.bound.method, later_gain, gains)
+        self.bound.move(source, target=target, memory=start, gains=gains.ctypes.data, ceiling=ceiling, **weights)
         self.bound()
 
-    @functools.cached_property
+    @forks.cached_property
     def _gradient(self) -> WeightGradient:
         return WeightGradient(self.bound)
 
@@ -137,12 +141,15 @@ def _readable(x: Tensor) -> Tensor:
     return dense_tensor((x.numel() + LANES,), (1,), x.dtype)[:-LANES].view(x.shape).copy_(x)
 
 
-def convolved(x: Tensor, weight: np.ndarray, bias: Tensor | None, sliding: Sliding, is_backward: bool) -> Tensor:
+def convolved(
+    x: Tensor, weight: np.ndarray, bias: Tensor | None, sliding: Sliding, is_backward: bool, later_gain: float = 0.0
+) -> Tensor:
+    """The convolution's result. `later_gain` is as a fused layer's `bounded_gain`."""
     source, outputs = _readable(x), len(weight)
     shape = (len(x), round_up(outputs, LANES), *sliding.output_size(x.shape[2:], weight.shape[2:]))
     result = dense_tensor(shape, dense_strides(shape, 1), x.dtype)
-    prepared = _prepare(source, result.movedim(1, -1), weight.shape, sliding, True)
-    prepared.forward(source.data_ptr(), weight, bias, result.data_ptr(), is_backward)
+    prepared = _prepare(source, result.movedim(1, -1), weight.shape, sliding, later_gain < math.inf)
+    prepared.forward(source.data_ptr(), weight, bias, result.data_ptr(), is_backward, later_gain)
     return result[:, :outputs].clone() if outputs % LANES else result
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -189,6 +190,29 @@ def apply(node: Node, inputs: list[Tensor], size: Shape) -> Tensor:
     return OPERATORS[node.op](
         node, *(x if Region.of(x.shape[2:]) == needed else _cut(x, *needed.index[1:]) for x in inputs)
     )
+
+
+def as_affine(node: Node) -> tuple[Any, Any] | None:
+    """Returns (scale, shift), as numbers or one for each channel, if that is all that the node does in eval mode."""
+    tensors = {key: each.detach().double().numpy() for key, each in node.tensors.items() if node.op != "conv"}
+    if node.op == "dropout":
+        return 1.0, 0.0
+    if node.op == "batch_norm":
+        scale = tensors.get("weight", 1.0) / np.sqrt(tensors["variance"] + node.options["eps"])
+        return scale, tensors.get("bias", 0.0) - scale * tensors["mean"]
+    if node.op != "arithmetic" or "constant" not in tensors:
+        return None
+    constant = tensors["constant"]
+    match node.options["function"], node.options["reversed"]:
+        case "add", _:
+            return 1.0, constant
+        case "mul", _:
+            return constant, 0.0
+        case "sub", reverse:
+            return (-1.0, constant) if reverse else (1.0, -constant)
+        case "div", False if constant.all():
+            return 1 / constant, 0.0
+    return None
 
 
 def _may_run_in_place(graph: Graph, node: Node, consumers: list[list[int]]) -> bool:

@@ -106,6 +106,13 @@ class Reach:
         bounds = ([[np.asarray(bound).item() for bound in span] for span in spans] for spans in zip(*axes, strict=True))
         return [Region(*zip(*spans, strict=True)) for spans in bounds]
 
+    def under(self, number: int, outputs: Region) -> Region:
+        """The part of its inputs that this part of one node's map reads."""
+        if number not in self.lookups:
+            return self.graph.nodes[number].window.under(outputs)
+        spans = zip(self.lookups[number], outputs.start, outputs.stop, strict=True)
+        return Region.around([lookup.index[start:stop].ravel() for lookup, start, stop in spans])
+
     def largest(self, tile: Shape) -> list[Shape]:
         """For each node, the most that a tile of the output needs, wherever it lies."""
         if not self.graph.is_placed:

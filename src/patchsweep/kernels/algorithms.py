@@ -11,10 +11,13 @@ from typing import Literal
 
 import numpy as np
 
+from patchsweep import forks
 from patchsweep.geometry import Shape, show_shape
 
 Role = Literal["forward", "weights", "adjoint", "inverse", "taps"]
 _TRANSPOSES: dict[Role, Role] = {"inverse": "adjoint", "taps": "weights"}
+
+FFT_NOISE = 2.0  # its rounding error over that of a direct sum
 
 # Finite interpolation points by tile size; infinity is the last. Pairs of opposite sign share their partial sums.
 _POINTS = {
@@ -60,7 +63,7 @@ class Algorithm:
         tile = f" {show_shape(self.tile[1:])}" * (self.family != "direct")
         return self.family + tile + " in bfloat16" * (self.packing > 1)
 
-    @functools.cached_property
+    @forks.cached_property
     def outputs(self) -> Shape:
         return self.outputs_at(self.stride)
 
@@ -68,7 +71,7 @@ class Algorithm:
         axes = zip(self.tile, self.kernel, stride, strict=True)
         return tuple((size - taps) // step + 1 for size, taps, step in axes)
 
-    @functools.cached_property
+    @forks.cached_property
     def products(self) -> int:
         """Multiplications in the transformed domain for each pair of channels. A complex one takes three."""
         if self.family == "fft":
@@ -76,11 +79,11 @@ class Algorithm:
             return real + 3 * (math.prod(self.tile) - real) // 2
         return math.prod(self.tile) if self.family == "winograd" else 0
 
-    @functools.cached_property
+    @forks.cached_property
     def noise(self) -> float:
         """How much the worst output's rounding error exceeds that of a direct sum, on white data."""
         if self.family != "winograd":
-            return 1.0 if self.family == "direct" else 2.0
+            return 1.0 if self.family == "direct" else FFT_NOISE
         gain = 1.0
         for size, taps in zip(self.tile, self.kernel, strict=True):
             matrices = _winograd(size, taps)

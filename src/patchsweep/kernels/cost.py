@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from patchsweep.geometry import Shape, ceil_div, round_up, shrunk
-from patchsweep.kernels.algorithms import Algorithm
+from patchsweep.kernels.algorithms import FFT_NOISE, Algorithm
 from patchsweep.kernels.fused import FusedLayer, Method, even_block, scratch_size, tile_counts
 from patchsweep.kernels.product import ROWS, WIDEST
 from patchsweep.kernels.vector import CACHE_LINE, MULTIPLIES_BFLOAT16, VECTOR_BYTES, vectors
@@ -23,6 +23,10 @@ _LAUNCH = 30_000  # waking the threads and waiting for them
 # times stronger than its weakest window gives that window `contrast` times the error, which must stay in _BUDGET.
 _ERROR, _BUDGET, _LEAST_CONTRAST = 2.7e-8, 6e-5, 4.0
 MOST_CONTRAST = 64.0
+_PEAK = 5.0  # a map's largest value over the amplitude of its strongest tile
+_MOST_HEADROOM = 40.0  # even a quiet transform's errors would add up over a few layers
+_USUAL_AMPLITUDE = 2.0  # of a strong tile in a network whose input is normalised
+_USUAL_RANGE = 5.0  # the amplitude of the strongest tile over that of the faintest pixel that is normalised
 _MOST_ROUNDED_NOISE, _MOST_ROUNDED_CONTRAST = 3.0, 16.0  # in bfloat16
 _DEPTH_BUDGET = 1.1e-4  # errors also grow from layer to layer, so a layer may add this over the number of layers
 
@@ -37,6 +41,21 @@ class Option:
 
 
 _algorithm = functools.cache(Algorithm)
+
+
+def _rounding_error(noise: float, channels: int) -> float:
+    return _ERROR * noise * math.sqrt(max(channels, 16))
+
+
+def headroom(noise: float, channels: int) -> float:
+    """The amplitude of a transform's outputs at which their errors use up the budget of results of size 1."""
+    return min(_BUDGET / _rounding_error(noise, channels) / _PEAK, _MOST_HEADROOM)
+
+
+def _suits_later_layers(layer: FusedLayer, algorithm: Algorithm) -> bool:
+    """False for a noisy transform if the guard would send most tiles of an ordinary image to the direct sums."""
+    needed = max(_USUAL_AMPLITUDE * math.sqrt(layer.bounded_gain), _USUAL_RANGE * bool(layer.normalised_gain))
+    return needed < math.inf and (algorithm.noise <= FFT_NOISE or needed <= headroom(algorithm.noise, layer.channels))
 
 
 def _launch_cycles(threads: int) -> float:
@@ -98,14 +117,14 @@ def _tile_cycles(layer: FusedLayer, algorithm: Algorithm) -> float:
     return cycles
 
 
-def _methods(algorithm: Algorithm, weight_bytes: int, tiles: int, contrast: float) -> Iterator[Method]:
+def _methods(base: Method, weight_bytes: int, tiles: int) -> Iterator[Method]:
     """Small blocks stay in the cache. Large weights need large blocks, to be read from memory less often."""
     large = weight_bytes > L3 // 2
-    yield from (Method(algorithm, block, False, contrast) for block in ((24, 64, 128) if large else (8, 24)))
+    yield from (replace(base, block=block) for block in ((24, 64, 128) if large else (8, 24)))
     if large:
-        yield from (Method(algorithm, block, True, contrast) for block in (64, 256))
+        yield from (replace(base, block=block, shared=True) for block in (64, 256))
     elif tiles <= _FEW_TILES:
-        yield Method(algorithm, _FEW_TILES, True, contrast)
+        yield replace(base, block=_FEW_TILES, shared=True)
 
 
 def _transform_cycles(layer: FusedLayer, method: Method, weight_bytes: int, tiles: int, threads: int) -> float:
@@ -158,9 +177,9 @@ def options_for(
     found, fastest = [*_direct_options(layer, size, threads, direct_bytes)], dict[tuple[str, int], float]()
     may_round = precision == "bfloat16" and MULTIPLIES_BFLOAT16 and layer.channels % 2 == 0
     for algorithm in [] if layer.is_depthwise else _transforms(layer.kernel, may_round):
-        error = _ERROR * algorithm.noise * math.sqrt(max(layer.channels, 16))
+        error = _rounding_error(algorithm.noise, layer.channels)
         contrast = min(_BUDGET / error, MOST_CONTRAST if algorithm.packing == 1 else _MOST_ROUNDED_CONTRAST)
-        is_offered = max(algorithm.tile) in sides.get(algorithm.family, ())
+        is_offered = max(algorithm.tile) in sides.get(algorithm.family, ()) and _suits_later_layers(layer, algorithm)
         if not is_offered or contrast < _LEAST_CONTRAST or error * depth > _DEPTH_BUDGET:
             continue
         weight_bytes = algorithm.products * layer.channels * vectors(layer.finishes[0].channels) * VECTOR_BYTES
@@ -170,7 +189,8 @@ def options_for(
         cycles = tiles * _tile_cycles(layer, algorithm)
         if cycles > fastest.get(kind := (algorithm.family, algorithm.packing), math.inf):
             continue  # a smaller tile is both faster and lighter
-        for method in _methods(algorithm, weight_bytes, tiles, contrast):
+        base = Method(algorithm, 1, False, contrast, headroom(algorithm.noise, layer.channels))
+        for method in _methods(base, weight_bytes, tiles):
             total = cycles + _transform_cycles(layer, method, weight_bytes, tiles, threads)
             scratch, fastest[kind] = scratch_size(layer, method, threads), min(total, fastest.get(kind, math.inf))
             found.append(Option(method, total + _launch_cycles(threads), total / tiles, held, scratch))

@@ -36,6 +36,9 @@ class FusedLayer:
     dilation: Shape
     finishes: list[Finish]  # the first has no matrix
     weight: np.ndarray | None = None  # (outputs, channels, *kernel), or (channels, 1, *kernel) if depthwise
+    # The variance that noise of variance 1 in each input channel has when it reaches two kinds of later layer:
+    bounded_gain: float = 0.0  # a function whose results are at most 1; infinite ahead of a pole or a jump
+    normalised_gain: float = 0.0  # a normalisation of each pixel
 
     @property
     def channels(self) -> int:
@@ -58,6 +61,12 @@ class Method:
     block: int
     shared: bool = False
     contrast: float = math.inf  # a tile whose amplitude exceeds its weakest window's by more is computed directly
+    headroom: float = math.inf  # the amplitude of outputs whose rounding errors just suit results of size 1
+
+
+def energy_ceiling(headroom: float, gain: float, channel_gains: np.ndarray) -> float:
+    """The most energy, for each pixel of a tile, that may be transformed ahead of later layers with this `gain`."""
+    return headroom**2 * float(np.square(channel_gains.clip(0)).sum()) / gain if gain else math.inf
 
 
 def tile_counts(layer: FusedLayer, algorithm: Algorithm, size: Any, least: Any = min) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 from patchsweep.geometry import Region, Shape, ceil_div, every, round_up
 from patchsweep.kernels import moves, tiled
 from patchsweep.kernels.algorithms import Algorithm
-from patchsweep.kernels.fused import Finish, FusedLayer, Method, even_block, memory_layout, tile_counts
+from patchsweep.kernels.fused import Finish, FusedLayer, Method, energy_ceiling, even_block, memory_layout, tile_counts
 from patchsweep.kernels.memory import STREAM_FROM
 from patchsweep.kernels.product import ROWS, depthwise, panels, product
 from patchsweep.kernels.softmax import softmax
@@ -63,6 +63,7 @@ class PreparedLayer:
         self.layer, self.algorithm = layer, algorithm
         self._tables: list[np.ndarray] = []  # of each finish's parameters
         self._arrays: list[np.ndarray] = []
+        self._gains = np.ones(layer.channels, np.float32)  # by which each channel counts in a tile's energy
         self._job = job = np.zeros(1, tiled.JOB)
         job["depth"], job["vectors"] = layer.channels // algorithm.packing, vectors(layer.channels)
         job["out_vectors"], job["products"] = vectors(layer.finishes[0].channels), algorithm.products
@@ -88,6 +89,13 @@ class PreparedLayer:
                 self._prepare_transforms()
             for name, form in forms.items():
                 job[name] = 0 if weights is None else self._keep(weights.get(layer.weight, form))
+            if weights is not None and algorithm.products:
+                self._gains = weights.get(layer.weight, "gains")
+
+    def ceiling(self, method: Method, gain: float, channel_gains: np.ndarray | None = None) -> float:
+        """The most energy in a tile that may be transformed ahead of later layers with this `gain`."""
+        gains = self._gains if channel_gains is None else channel_gains
+        return math.prod(self.algorithm.tile) * energy_ceiling(method.headroom, gain, gains)
 
     def _keep(self, array: np.ndarray) -> int:
         self._arrays.append(np.ascontiguousarray(array))
@@ -149,7 +157,10 @@ class PreparedLayer:
             if not method.shared and tiles > threads * block and len(turns := fetches[number :: len(parts)]):
                 turns[:], part["fetch_step"] = self._fetches(block, source, len(turns))
         rows = np.arange(round_up(block, ROWS)) * vectors(self.layer.channels) * VECTOR_BYTES
+        loudest = np.zeros(threads)
         fields = layout | {
+            "ceiling": self.ceiling(method, self.layer.bounded_gain),
+            "loudest": loudest.ctypes.data,
             "block_rows": rows.ctypes.data,
             "fetches": fetches.ctypes.data,
             "target": target.ctypes.data,
@@ -176,7 +187,7 @@ class PreparedLayer:
         tables = jobs.ctypes.data, parts.ctypes.data, len(parts), self._finishes.ctypes.data, len(self._finishes)
         calls = np.array([(*tables, team.address, *phase) for phase in phases], tiled.CALL)
         addresses = range(calls.ctypes.data, calls.ctypes.data + calls.nbytes, calls.itemsize)
-        return BoundLayer(self, jobs, parts, team, addresses, (calls, rows, fetches, sources))
+        return BoundLayer(self, method, jobs, parts, team, addresses, loudest, (calls, rows, fetches, sources))
 
     def _fetches(self, block: int, source: Source, turns: int) -> tuple[np.ndarray, int]:
         """Share the rows under a block among `turns` products, which fetch the next block's from memory.
@@ -198,17 +209,30 @@ class PreparedLayer:
 @dataclass(frozen=True)
 class BoundLayer:
     prepared: PreparedLayer
+    method: Method
     job: np.ndarray
     parts: np.ndarray
     team: Team
     calls: range  # their addresses
+    loudest: np.ndarray  # for each thread, the most energy in a tile that it has transformed
     kept: Any  # what the addresses lead to
 
     def __call__(self) -> None:
         for call in self.calls:
             self.team.run(tiled.run(), call)
 
-    def move(self, source: int, **fields: int) -> None:
+    def allow_for(self, faintest: float) -> bool:
+        """Limit the transforms to what suits a later normalisation of pixels with this least amplitude.
+
+        Returns True if a tile since the last such call was past the new limit.
+        """
+        layer, loudest = self.prepared.layer, self.loudest.max()
+        gain = max(layer.bounded_gain, layer.normalised_gain / faintest**2 if faintest else math.inf)
+        self.job["ceiling"] = ceiling = self.prepared.ceiling(self.method, gain)
+        self.loudest.fill(0)
+        return bool(loudest > ceiling)
+
+    def move(self, source: int, **fields: float) -> None:
         """To another source of the same shape, and other values for these fields of the job."""
         self.parts["source"] = source
         for name, value in fields.items():

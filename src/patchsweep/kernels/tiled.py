@@ -39,7 +39,9 @@ JOB = record(
     products weights weights_pitch fetches block block_rows spectra spectra_pitch results results_pitch rejected
     threads memory own_bytes block_bytes points corners gathered energies scratch outputs spare""",
     "target_strides size kernel stride dilation tile computed skip kept counts",
-    ("limit", np.float64),
+    ("limit", np.float64),  # the most energy that a transformed tile may have, over that of its weakest probe
+    ("ceiling", np.float64),  # the most that it may have at all
+    ("loudest", np.int64),  # the address of a float64 for each thread: the most that a transformed tile has had
 )
 
 # One phase of a job, on tiles `first` to `stop`. The tables are given by address.
@@ -140,7 +142,10 @@ def _start(job: Any, parts: Any, finishes: Any, tile: int, own: int, spectrum: i
     energy = gather(job, parts, tile, own, values)
     if job.products:
         least = call(job.weakest, (own + job.energies, job.probes, job.probe_count, job.probe_size))
-        if energy / (least + 1e-37) <= job.limit:
+        if energy / (least + 1e-37) <= job.limit and energy <= job.ceiling:
+            loudest, thread = pointer(job.loudest, np.float64), (own - job.memory) // job.own_bytes
+            if energy > loudest[thread]:
+                loudest[thread] = energy
             pitch = job.vectors * VECTOR_BYTES
             call(job.forward, (values, pitch, spectrum, job.spectra_pitch, job.vectors, own + job.scratch))
             return False

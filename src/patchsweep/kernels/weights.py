@@ -1,6 +1,7 @@
 """Convolution weights in the form that the kernels read."""
 
 import math
+import weakref
 from collections.abc import Collection
 from typing import Literal
 
@@ -20,37 +21,43 @@ Form = Algorithm | Literal["direct", "depthwise", "gains"]
 
 
 class PackedWeights:
-    """Weights in each form that has been asked for, so that a change of plan transforms only what is new."""
+    """Weights in each form that has been asked for, so that a change of plan transforms only what is new.
+
+    A form goes when the array that last asked for it does, since no plan can ask for it again.
+    """
 
     def __init__(self) -> None:
-        self._held: dict[tuple[object, ...], tuple[np.ndarray, np.ndarray]] = {}
-
-    def __len__(self) -> int:
-        return len(self._held)
+        self._held: dict[tuple[object, ...], tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
 
     @staticmethod
     def _key(weight: np.ndarray, form: Form) -> tuple[object, ...]:
-        return weight.ctypes.data, weight.shape, form  # the entry holds the weight, so its address stays its own
+        return weight.ctypes.data, weight.shape, form  # the address is the weight's own while the weight lasts
 
     def get(self, weight: np.ndarray, form: Form) -> np.ndarray:
         key = self._key(weight, form)
-        if key in self._held:
-            packed = self._held.pop(key)[1]
+        if (held := self._held.pop(key, None)) and held[0]() is not None:
+            packed = held[1]
         elif isinstance(form, Algorithm):
             packed = pack_transformed(weight, form)
         else:
             packed = channel_gains(weight) if form == "gains" else pack_direct(weight, form == "depthwise")
-        self._held[key] = weight, packed
+        self._held[key] = weakref.ref(weight), packed
         return packed
+
+    def __len__(self) -> int:
+        return len(self._held)
 
     def trim(self, wanted: Collection[tuple[np.ndarray, Algorithm]], spare_bytes: int) -> int:
         """Keep what these layers need, and of the rest the latest that fit. Return the bytes of those."""
         forms = ((weight, form) for weight, way in wanted for form in (way, "direct", "depthwise", "gains"))
-        needed, extra = {self._key(*pair) for pair in forms}, 0  # type: ignore[arg-type]
-        for key, (weight, packed) in reversed([*self._held.items()]):
-            if key not in needed and extra + packed.nbytes + weight.nbytes > spare_bytes:
+        needed, extra = {self._key(weight, form): weight for weight, form in forms}, 0  # type: ignore[arg-type]
+        for key, (reference, packed) in reversed([*self._held.items()]):
+            weight = reference()
+            if weight is None or (key not in needed and extra + packed.nbytes + weight.nbytes > spare_bytes):
                 del self._held[key]
-            elif key not in needed:
+            elif key in needed:
+                self._held[key] = weakref.ref(needed[key]), packed
+            else:
                 extra += packed.nbytes + weight.nbytes
         return extra
 

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from patchsweep import forks
 from patchsweep.geometry import Region, ceil_div
 from patchsweep.graph.operators import OPERATORS
+from patchsweep.graph.sensitivity import faintest_pixel, normalises_pixels
 from patchsweep.graph.table import Node
 from patchsweep.kernels.copies import bind_resize
-from patchsweep.kernels.layer import PreparedLayer
+from patchsweep.kernels.layer import BoundLayer, PreparedLayer
 from patchsweep.kernels.memory import aligned_zeros
 from patchsweep.kernels.moments import channel_moments
 from patchsweep.kernels.threads import share
@@ -90,22 +91,38 @@ class _Prepared:
         buffer = self.buffers[worker]
         maps, scratch = Maps(self.layout, self.slots, buffer, count, tile), buffer[arena_length(self.slots) :]
         actions: list[Callable[[], object]] = []
+        watched: list[BoundLayer] = []  # transforms ahead of a normalisation of each pixel
+        measures: dict[int, Callable[[], float]] = {}  # of the faintest pixel that an action normalises, by its place
         for step, layer, option in zip(self.layout.steps, self.layers, self.plan.options, strict=True):
             target = maps.stored[step.output]
             if layer and option:
                 sources = [maps.source(step, read) for read in step.reads]
-                actions.append(layer.bind(option.method, sources, target, scratch, team))
+                actions.append(bound := layer.bind(option.method, sources, target, scratch, team))
+                watched += [bound] * bool(layer.layer.normalised_gain and layer.algorithm.products)
             elif step.kind == "resize":
                 actions.append(bind_resize(*maps.taps(step), target, team))
             else:
                 views = [maps.view(read, maps.under(step)) for read in step.reads]
+                if watched and normalises_pixels(step.node):
+                    measures[len(actions)] = functools.partial(faintest_pixel, step.node, views[0])
                 actions.append(functools.partial(_ACTIONS[step.kind], step.node, views, target, team))
         first, last = maps.stored[0], maps.view(self.layout.result, tile)
 
-        def program(task: Task) -> None:
-            first[...] = np.moveaxis(task.pixels, 0, -1)
-            for action in actions:
+        def compute(task: Task) -> float:
+            """Returns the amplitude of the faintest pixel that was normalised."""
+            with np.errstate(over="ignore"):  # a float64 past float32's range becomes infinite, as in PyTorch
+                first[...], faintest = np.moveaxis(task.pixels, 0, -1), math.inf
+            for place, action in enumerate(actions):
+                faintest = min(faintest, measures[place]()) if place in measures else faintest
                 action()
+            return faintest
+
+        def program(task: Task) -> None:
+            for each in watched:
+                each.allow_for(math.inf)
+            faintest = compute(task)
+            if sum(each.allow_for(faintest) for each in watched):  # the errors show in that pixel
+                compute(task)
             task.sink(last, team)
 
         return program
@@ -115,7 +132,7 @@ class Engine:
     """Holds one buffer and the packed weights. What earlier plans needed stays while the budget has room for it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
         self._weights, self._buffer = PackedWeights(), aligned_zeros(0)
         self._prepared: dict[Plan, _Prepared] = {}
         self._latest: Plan | None = None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from patchsweep.graph.operators import as_affine
 from patchsweep.graph.table import Node, Window
 from patchsweep.kernels.fused import Finish
 
@@ -28,6 +29,7 @@ _ACTIVATIONS: dict[str, Callable[..., tuple[Any, ...] | None]] = {
     "threshold": lambda threshold, value: ("threshold", (threshold, value)),
     "ones_like": lambda: ("constant", (1, 0)),
     "pow": lambda exponent: ("square",) if exponent == 2 else None,
+    "detach": lambda: ("identity",),
     "neg": lambda: ("identity", (0, 0), -1),
     "abs": lambda: ("leaky", (-1, 0)),
     "elu": lambda alpha: ("elu", (alpha, 1)),
@@ -41,32 +43,9 @@ _ACTIVATIONS: dict[str, Callable[..., tuple[Any, ...] | None]] = {
 }
 
 
-def _affine(node: Node) -> tuple[Any, Any] | None:
-    """(scale, shift) if that is all that the node does in eval mode."""
-    tensors = {key: tensor.double().numpy() for key, tensor in node.tensors.items()} if node.op != "conv" else {}
-    if node.op == "dropout":
-        return 1.0, 0.0
-    if node.op == "batch_norm":
-        scale = tensors.get("weight", 1.0) / np.sqrt(tensors["variance"] + node.options["eps"])
-        return scale, tensors.get("bias", 0.0) - scale * tensors["mean"]
-    if node.op != "arithmetic" or "constant" not in tensors:
-        return None
-    constant = tensors["constant"]
-    match node.options["function"], node.options["reversed"]:
-        case "add", _:
-            return 1.0, constant
-        case "mul", _:
-            return constant, 0.0
-        case "sub", reverse:
-            return (-1.0, constant) if reverse else (1.0, -constant)
-        case "div", False if constant.all():
-            return 1 / constant, 0.0
-    return None
-
-
 def as_finish(node: Node) -> Finish | None:
     """The node as per-pixel work that a kernel can do on a tile."""
-    if affine := _affine(node):
+    if affine := as_affine(node):
         return Finish(node.channels, scale=affine[0], shift=affine[1])
     if node.op == "prelu":
         return Finish(node.channels, activation="leaky", parameters=(node.tensors["weight"].numpy(), 0))

@@ -6,7 +6,7 @@ next layer reads through them as it gathers its tiles.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from patchsweep.graph.operators import RESIZE_TAPS
+from patchsweep.graph.sensitivity import Sensitivity
 from patchsweep.graph.table import Graph, Node, Window
 from patchsweep.kernels.fused import Finish, FusedLayer
 from patchsweep.kernels.moves import Part
@@ -76,9 +77,9 @@ def _is_small_pool(node: Node) -> bool:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, kernels: bool) -> None:
+    def __init__(self, graph: Graph, kernels: bool, sensitivities: Mapping[int, Sensitivity]) -> None:
         self.nodes, self.consumers, self.kernels = graph.nodes, graph.consumers(), kernels
-        self.is_placed = graph.is_placed
+        self.is_placed, self.sensitivities = graph.is_placed, sensitivities
         self.point = Window.of((1,) * len(graph.patch))
         # For each node: whether a NaN in it is in all of a pixel's channels.
         self.is_mixed = [False]
@@ -95,19 +96,20 @@ class _Fuser:
         self.steps.append(step)
         self.reads[step.output] = [Read(step.output, Part(self.nodes[step.output].channels))]
 
-    def emit_layer(self, node: Node, output: int, reads: list[Read], finishes: list[Finish]) -> None:
+    def emit_layer(self, number: int, output: int, reads: list[Read], finishes: list[Finish]) -> None:
+        node, later = self.nodes[number], self.sensitivities.get(number, Sensitivity())
         is_conv = node.op == "conv"
         window = node.window if is_conv else self.point
         stride, dilation = (
             np.floor_divide(sizes, spacing(window)).clip(1) for sizes in (window.stride, window.dilation)
         )
         parts, weight = [read.part for read in reads], _weight(node) if is_conv else None
-        layer = FusedLayer(parts, (1, *stride.tolist()), (1, *dilation.tolist()), finishes, weight)
+        sliding = (1, *stride.tolist()), (1, *dilation.tolist())
+        layer = FusedLayer(parts, *sliding, finishes, weight, later.bounded, later.normalised)
         self.emit(Step("kernel", node, output, tuple(reads), window, layer))
 
     def stored(self, number: int) -> list[Read]:
-        node = self.nodes[number]
-        self.emit_layer(node, number, self.reads[number], [Finish(node.channels)])
+        self.emit_layer(number, number, self.reads[number], [Finish(self.nodes[number].channels)])
         return self.reads[number]
 
     def plain(self, number: int) -> Read:
@@ -216,7 +218,7 @@ class _Fuser:
                 self.stored(number)
         elif self.kernels and (started := self.start_layer(node)):
             finishes = [started[1]]
-            self.emit_layer(node, self.grow(finishes, number), started[0], finishes)
+            self.emit_layer(number, self.grow(finishes, number), started[0], finishes)
         elif node.op == "resize":
             self.emit(Step("resize", node, number, (self.plain(node.inputs[0]),), self.point))
         elif self.kernels and self.sums_a_whole_map(node):
@@ -226,9 +228,9 @@ class _Fuser:
             self.emit(Step(kind, node, number, tuple(map(self.plain, node.inputs)), node.window))
 
 
-def fuse(graph: Graph, kernels: bool = True) -> tuple[list[Step], Read]:
+def fuse(graph: Graph, kernels: bool, sensitivities: Mapping[int, Sensitivity]) -> tuple[list[Step], Read]:
     """The steps that run a graph of float32 tensors, and its result. Without `kernels`, PyTorch does the arithmetic."""
-    fuser = _Fuser(graph, kernels)
+    fuser = _Fuser(graph, kernels, sensitivities)
     for number in range(1, len(graph.nodes)):
         if number not in fuser.taken:
             fuser.add(number)

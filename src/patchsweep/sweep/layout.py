@@ -1,14 +1,15 @@
 """Where a tile's maps lie in one reused buffer, and where each step finds its pixels in them."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from patchsweep import forks
 from patchsweep.geometry import Region, Shape, round_up, times
 from patchsweep.graph.reach import Reach
+from patchsweep.graph.sensitivity import sensitivities
 from patchsweep.graph.table import Graph
 from patchsweep.kernels.copies import outer_sum
 from patchsweep.kernels.layer import Source
@@ -34,8 +35,8 @@ class Layout:
     """A graph of float32 tensors with its steps."""
 
     def __init__(self, graph: Graph, kernels: bool) -> None:
-        self.graph, self.reach = graph, Reach(graph)
-        self.steps, self.result = fuse(graph, kernels)
+        self.graph, self.reach, self.sensitivities = graph, Reach(graph), sensitivities(graph)
+        self.steps, self.result = fuse(graph, kernels, self.sensitivities)
         self._last_read = {0: 0}
         for time, step in enumerate(self.steps):
             self._last_read |= dict.fromkeys((*(read.node for read in step.reads), step.output), time)
@@ -45,7 +46,7 @@ class Layout:
         """The largest map of each node for a tile of the output. All have the batch as their first axis."""
         return [(tile[0], *size) for size in self.reach.largest(tile[1:])]
 
-    @functools.cached_property
+    @forks.cached_property
     def smallest_regions(self) -> list[Region]:
         """What one pixel in the middle of the output needs of each node."""
         size = self.graph.nodes[-1].size

@@ -120,7 +120,7 @@ class Planner:
     def _plan_on_card(self, request: Request, tile: Shape, sizes: list[Shape], workers: int, _arena: int) -> Plan:
         """This machine reads and stores tiles while the card computes others, so the slower of the two counts."""
         nodes, count = self.graph.nodes, math.prod(shrunk(request.size, tile)) * request.repeats
-        work = card_work(self.graph, sizes, request.card_bytes, self._method, request.precision)
+        work = card_work(self.layout, sizes, request.card_bytes, self._method, request.precision)
         pixels, results = (math.prod(sizes[end]) * nodes[end].channels for end in (0, -1))
         moving = cost.moving_cycles(pixels, results, 0, 0, 1, 1)
         cycles = count * max(work.cycles, moving) + min(work.cycles, moving)

@@ -14,7 +14,9 @@ from torch.nn import functional
 from patchsweep.geometry import Region, Shape, ceil_div, minus, plus, show_shape, shrunk, times
 from patchsweep.graph.operators import OPERATORS
 from patchsweep.graph.table import Node, Window
-from patchsweep.kernels.cost import MOST_CONTRAST
+from patchsweep.kernels.algorithms import FFT_NOISE
+from patchsweep.kernels.cost import MOST_CONTRAST, headroom
+from patchsweep.kernels.fused import energy_ceiling
 from patchsweep.kernels.weights import channel_gains
 
 
@@ -24,6 +26,7 @@ class Way:
 
     family: str = "direct"  # or "fragments" or "fft"
     tile: Shape = ()  # of the FFT
+    later_gain: float = 0.0  # the `Sensitivity.worst` of an FFT
 
     def __str__(self) -> str:
         return f"{self.family} {show_shape(self.tile)}".strip()
@@ -67,22 +70,25 @@ def frequencies(tile: Shape) -> int:
 class Spectra:
     """An ungrouped convolution of stride 1, with a (channels, outputs) matrix for each frequency of a tile."""
 
-    def __init__(self, node: Node, tile: Shape) -> None:
-        weight, self._node, self._tile = node.tensors["weight"], node, tile
+    def __init__(self, node: Node, way: Way) -> None:
+        weight, tile = node.tensors["weight"], way.tile
+        self._node, self._tile = node, tile
         self._outputs = tuple(side - taps + 1 for side, taps in zip(tile, node.window.kernel, strict=True))
         self._weights = weight.new_empty(frequencies(tile), weight.shape[1], len(weight), dtype=torch.complex64)
         step = ceil_div(len(weight), 8)  # the FFT's own copies stay small beside the result
         for part, to in zip(weight.split(step), self._weights.split(step, 2), strict=True):
             to.copy_(torch.fft.rfftn(part, tile).flatten(2).permute(2, 1, 0).conj_physical())
         gains = channel_gains(torch.stack(weight.transpose(0, 1).flatten(1).aminmax(dim=1)).numpy(force=True))
+        self._ceiling = energy_ceiling(headroom(FFT_NOISE, weight.shape[1]), way.later_gain, gains)
         self._gains = torch.from_numpy(gains[: weight.shape[1]]).to(weight.device).view(-1, *[1] * len(tile))
 
     def _smeared(self, tiles: Tensor) -> Tensor:
-        """The numbers of the tiles with a NaN, or with a window that the rest's rounding errors would drown."""
+        """The numbers of the tiles with a NaN, or whose rounding errors would drown a window or a later layer."""
         energy = torch.linalg.vector_norm(tiles * self._gains, dim=1, keepdim=True).square()
         windows = getattr(functional, f"avg_pool{len(self._tile)}d")(energy, self._node.window.kernel, 1)
-        ratio = energy.flatten(1).mean(1) / (windows.flatten(1).amin(1) + 1e-37)
-        return (~(ratio <= MOST_CONTRAST**2)).nonzero()[:, 0]
+        mean = energy.flatten(1).mean(1)
+        ratio = mean / (windows.flatten(1).amin(1) + 1e-37)
+        return (~(ratio <= MOST_CONTRAST**2) | (mean > self._ceiling)).nonzero()[:, 0]
 
     def __call__(self, x: Tensor, size: Shape) -> Tensor:
         node, counts = self._node, shrunk(size, times(self._outputs, self._node.window.dilation))

@@ -8,8 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from patchsweep.geometry import Shape, shrunk, times
-from patchsweep.graph.table import Graph, Node
+from patchsweep.graph.sensitivity import Sensitivity
+from patchsweep.graph.table import Node
 from patchsweep.sweep.card.convolutions import Way, frequencies
+from patchsweep.sweep.layout import Layout
 
 IN_FLIGHT = 2
 _MOVE = 80  # operations in the time that reading or writing one float takes
@@ -36,11 +38,11 @@ class _Option:
     weights: int = 0
 
 
-def _options(node: Node, channels: int, size: Shape) -> Iterator[_Option]:
+def _options(node: Node, channels: int, size: Shape, later_gain: float) -> Iterator[_Option]:
     window, pixels, both = node.window, math.prod(size), channels + node.channels
     products = 2 * node.tensors["weight"].numel() * pixels
     yield _Option(Way(), products + _MOVE * both * pixels, both * pixels)
-    if max(window.stride) > 1 or max(window.kernel) == 1:
+    if max(window.stride) > 1 or max(window.kernel) == 1 or later_gain == math.inf:
         return
     if max(window.dilation) > 1:
         yield _Option(Way("fragments"), _UNDILATED * products + 4 * _MOVE * both * pixels, 3 * both * pixels)
@@ -51,11 +53,12 @@ def _options(node: Node, channels: int, size: Shape) -> Iterator[_Option]:
             count = size[0] * math.prod(times(shrunk(size[1:], times(kept, window.dilation)), window.dilation))
             floats, weights = count * both * math.prod(tile), 2 * frequencies(tile) * channels * node.channels
             work = (4 * count + _MOVE) * weights + _FFT_MOVES * _MOVE * floats
-            yield _Option(Way("fft", tile), work, _FFT_COPIES * floats, weights)
+            yield _Option(Way("fft", tile, later_gain), work, _FFT_COPIES * floats, weights)
 
 
-def card_work(graph: Graph, sizes: Sequence[Shape], budget: int, method: str, precision: str) -> CardWork:
+def card_work(layout: Layout, sizes: Sequence[Shape], budget: int, method: str, precision: str) -> CardWork:
     """For maps of these sizes. Lower precision makes products so cheap that no transform pays."""
+    graph = layout.graph
     family = _FAMILIES.get(method) if precision == "float32" else "direct"
     floats = [math.prod(size) * node.channels for size, node in zip(sizes, graph.nodes, strict=True)]
     readers, ways, work, live, peak = graph.consumers(), {}, 0.0, floats[0], 3 * floats[0]
@@ -64,9 +67,8 @@ def card_work(graph: Graph, sizes: Sequence[Shape], budget: int, method: str, pr
         moved = floats[number] + sum(floats[source] for source in node.inputs)
         best = _Option(Way(), _MOVE * moved, 3 * moved)
         if node.op == "conv":
-            found = [
-                o for o in _options(node, graph.nodes[node.inputs[0]].channels, sizes[number]) if o.weights <= room
-            ]
+            channels, later = graph.nodes[node.inputs[0]].channels, layout.sensitivities.get(number, Sensitivity())
+            found = [o for o in _options(node, channels, sizes[number], later.worst) if o.weights <= room]
             best = min([o for o in found if family in (None, o.way.family)] or found[:1], key=lambda o: o.work)
             ways[number], weights, room = best.way, weights + best.weights, room - best.weights
         work, peak = work + best.work, max(peak, (live := live + floats[number]) + best.temporary)

@@ -54,7 +54,7 @@ class Program:
     def __init__(self, reach: Reach, ways: Mapping[int, Way], device: torch.device) -> None:
         self._reach, self._ways = reach, ways
         self._nodes = reach.graph.map_tensors(lambda tensor: tensor.to(device)).nodes
-        self._spectra = {n: Spectra(self._nodes[n], way.tile) for n, way in ways.items() if way.family == "fft"}
+        self._spectra = {n: Spectra(self._nodes[n], way) for n, way in ways.items() if way.family == "fft"}
 
     def _windowed(self, number: int, inputs: list[Tensor], size: Shape) -> Tensor:
         node = self._nodes[number]
@@ -66,18 +66,22 @@ class Program:
             return _max_pool(node, *inputs)
         return OPERATORS[node.op](node, *inputs)
 
+    def layer(self, number: int, inputs: list[Tensor], held: list[Region], wanted: Region) -> Tensor:
+        """A region of one node's map, from the `held` regions of its inputs."""
+        node = self._nodes[number]
+        if lookups := self._reach.lookups.get(number):
+            return _looked_up(node, lookups, inputs[0], held[0], wanted)
+        under = node.window.under(wanted)
+        parts = (x[under.relative_to(region.start).index] for x, region in zip(inputs, held, strict=True))
+        return self._windowed(number, [*parts], wanted.shape)
+
     @torch.no_grad()
     def __call__(self, pixels: Tensor, tile: Region) -> Tensor:
         """(N, F, *tile) from the (N, C, *S) pixels under it."""
         regions, readers, values = self._reach.regions(tile), self._reach.graph.consumers(), {0: pixels}
         for number, node in enumerate(self._nodes[1:], 1):
-            wanted, first = regions[number], node.inputs[0]
-            if lookups := self._reach.lookups.get(number):
-                values[number] = _looked_up(node, lookups, values[first], regions[first], wanted)
-            else:
-                under = node.window.under(wanted)
-                parts = (values[source][under.relative_to(regions[source].start).index] for source in node.inputs)
-                values[number] = self._windowed(number, [*parts], wanted.shape)
+            held = [regions[source] for source in node.inputs]
+            values[number] = self.layer(number, [values[source] for source in node.inputs], held, regions[number])
             for source in {source for source in node.inputs if readers[source][-1] == number}:
                 del values[source]
         return values[len(self._nodes) - 1]
