@@ -54,11 +54,11 @@ class Traced:
 
 
 class Builder:
-    """The nodes so far. `layer` and `module` name the place in the network that is running."""
+    """The nodes so far. `layer` and `module` name the running module, and `is_training` is its mode."""
 
     def __init__(self, channels: int, patch: Shape, device: str) -> None:
         self.rank, self.device = len(patch), device
-        self.layer, self.module = "the input", ""
+        self.layer, self.module, self.is_training = "the input", "", False
         self.nodes = [Node("input", self.layer, (), channels, patch, self.point())]
 
     def point(self, **window: Any) -> Window:

@@ -5,14 +5,17 @@ Any `forward` will do, loops and branches on shapes included.
 
 import contextlib
 import functools
+import gc
 import itertools
 import math
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from patchsweep import forks
 from patchsweep.errors import ArgumentError, LayerError
 from patchsweep.geometry import Shape, minus, per_axis, show_shape
 from patchsweep.graph.builder import BATCH, Traced, Unshareable
@@ -20,6 +23,10 @@ from patchsweep.graph.operators import evaluate
 from patchsweep.graph.sources import bind, tensors_in
 from patchsweep.graph.table import MOST_VALUES, Graph
 from patchsweep.graph.tracer import ImageTracer, Tracer
+
+# A capture hooks the network's modules, and may import parts of PyTorch. So one runs at a time, and forks wait.
+_capturing = threading.RLock()
+forks.wait_for(_capturing)
 
 
 class DoesNotRun(LayerError):
@@ -31,16 +38,23 @@ class DoesNotRun(LayerError):
 
 
 @contextlib.contextmanager
+def _in_eval_mode(net: nn.Module) -> Iterator[None]:
+    with _capturing, contextlib.ExitStack() as undo:
+        for module in net.modules():
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+        yield
+
+
+@contextlib.contextmanager
 def _watched(net: nn.Module, tracer: Tracer) -> Iterator[None]:
-    """Put the network in eval mode and tell the tracer which module is running, then leave it as it was."""
+    """Tell the tracer which module is running, then leave the network as it was."""
     with contextlib.ExitStack() as undo:
         for path, module in net.named_modules():
             if isinstance(module, torch.jit.ScriptModule):
                 raise LayerError(
                     f"{path or 'the network'} is TorchScript, which hides its layers; pass the original module"
                 )
-            undo.callback(setattr, module, "training", module.training)
-            module.training = False
             undo.enter_context(module.register_forward_pre_hook(functools.partial(tracer.enter, path)))
             undo.enter_context(module.register_forward_hook(tracer.leave))
         yield
@@ -64,10 +78,7 @@ def _run(net: nn.Module, tracer: Tracer, example: Tensor, inputs: str) -> Tensor
 
 
 def _finish(tracer: Tracer, output: Tensor, as_output: Callable[[Traced], Traced]) -> Graph:
-    builder = tracer.builder
-    value = tracer.value_of(output) or LayerError(tracer.refusal("", "computes its output outside PyTorch"))
-    if isinstance(value, LayerError):
-        raise value
+    builder, value = tracer.builder, tracer.result(output)
     builder.layer = "the output"
     try:
         last = builder.as_map(as_output(value))
@@ -81,22 +92,68 @@ def input_like(net: nn.Module) -> Tensor:
     return next((p for p in itertools.chain(net.parameters(), net.buffers()) if p.is_floating_point()), torch.empty(0))
 
 
-@torch.no_grad()
-def capture(net: nn.Module, channels: int, patch: Shape, verb: str = "shared") -> Graph:
-    """The graph of `net` in eval mode on (N, channels, *patch). Its tensors are Sources in `net`.
-
-    A refusal says that a layer can't be `verb`.
-    """
+def _example_patches(net: nn.Module, channels: int, patch: Shape) -> Tensor:
     if channels * math.prod(patch) > MOST_VALUES:
         raise ArgumentError(f"a patch of {show_shape((channels, *patch))} is past the limit of {MOST_VALUES:,} values")
-    patches = torch.rand(BATCH, channels, *patch, generator=torch.Generator().manual_seed(0)).to(input_like(net))
-    example = patches.clone()
-    tracer = Tracer(net, example, verb)
-    expected = _run(net, tracer, example, "patches")
+    return torch.rand(BATCH, channels, *patch, generator=torch.Generator().manual_seed(0)).to(input_like(net))
+
+
+def _trace(net: nn.Module, patches: Tensor, verb: str, follows_members: bool, gradients: bool) -> tuple[Tracer, Tensor]:
+    with torch.set_grad_enabled(gradients):
+        example = patches.detach().requires_grad_(gradients).clone()
+        tracer = Tracer(net, example, verb, follows_members)
+        return tracer, _run(net, tracer, example, "patches")
+
+
+@torch.inference_mode(False)  # which would hide the changes in place
+@torch.no_grad()
+def capture(
+    net: nn.Module, channels: int, patch: Shape, verb: str = "shared", *, follows_members: bool = True,
+    gradients: bool = False,
+) -> Graph:  # fmt: skip
+    """The graph of `net` in eval mode on (N, channels, *patch). A refusal says that a layer can't be `verb`.
+
+    Its tensors are Sources in `net` if it `follows_members`, and otherwise what `net` holds and computes now.
+    With `gradients` it has the network's gradients too, or is refused.
+    """
+    patches = _example_patches(net, channels, patch)
+    with _in_eval_mode(net):
+        tracer, expected = _trace(net, patches, verb, follows_members, gradients)
     graph = _finish(tracer, expected, Traced.flattened)
+    if tracer.unlike_forward:
+        raise LayerError(tracer.unlike_forward)
     if not nearly_equal(evaluate(bind(graph, net), patches), expected):
-        raise LayerError(tracer.refusal("", "is random, or changes a tensor in place through a view"))
+        raise LayerError(tracer.refusal("", "is random, or changes a constant in place through a view"))
     return graph
+
+
+def capture_call(
+    net: nn.Module, channels: int, patch: Shape, follows_members: bool, gradients: bool
+) -> tuple[Graph, str]:
+    """The graph of one call of `net` in its present mode, and the reason if the graph can't do all that the call does.
+
+    The call's changes to the network's buffers stand only if the graph can take its place.
+    """
+    with _capturing, torch.inference_mode(False), contextlib.ExitStack() as undo:
+        for module in net.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                undo.callback(_restore, module, name, buffer, buffer.detach().clone())
+        tracer, output = _trace(net, _example_patches(net, channels, patch), "shared", follows_members, gradients)
+        graph = _finish(tracer, output, Traced.flattened)
+        del output
+        if tracer.contents and not tracer.unlike_forward:
+            gc.collect()  # what only a cycle holds is not kept
+        keeps = tracer.refusal("", "keeps a value from inside its patches, by a hook, an attribute or a buffer")
+        reason = tracer.unlike_forward or keeps * bool(tracer.contents)
+        if not reason:
+            undo.pop_all()
+    return graph, reason
+
+
+def _restore(module: nn.Module, name: str, buffer: Tensor, values: Tensor) -> None:
+    setattr(module, name, buffer)
+    if not buffer.equal(values):
+        buffer.data.copy_(values)
 
 
 def nearly_equal(actual: Tensor, expected: Tensor) -> bool:
@@ -106,11 +163,12 @@ def nearly_equal(actual: Tensor, expected: Tensor) -> bool:
 
 @torch.inference_mode(False)  # which would hide the changes in place
 @torch.no_grad()
-def capture_image(net: nn.Module, channels: int, size: Shape) -> Graph:
+def capture_image(net: nn.Module, channels: int, size: Shape, *, follows_members: bool = True) -> Graph:
     """The graph of an image-to-image network for images of exactly this size, on which its padding may depend."""
     example = torch.empty(BATCH, channels, *size, dtype=input_like(net).dtype, device="meta")
-    tracer = ImageTracer(net, example, "tiled")
-    output = _run(net, tracer, example, "images")
+    tracer = ImageTracer(net, example, "tiled", follows_members)
+    with _in_eval_mode(net):
+        output = _run(net, tracer, example, "images")
     if output.ndim - len(size) not in (1, 2) or (output.ndim == 2 and len(size) > 1):
         shape = show_shape(output.shape[1:])
         raise ArgumentError(f"{tracer.place()} returns {shape} values and not a map; a patch network needs its patch")

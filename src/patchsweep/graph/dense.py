@@ -4,10 +4,12 @@ After strides that multiply to `step`, pixel `i` of the patch at `c` is pixel `c
 layer keeps its weights, loses its stride and has its dilation multiplied by `step`.
 """
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Sequence
+import warnings
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,14 +18,17 @@ import torch
 from torch import Tensor, nn
 
 from patchsweep.convolution import own_convolutions
-from patchsweep.errors import ArgumentError, LayerError
-from patchsweep.geometry import Region, Shape, per_axis, show_shape
-from patchsweep.graph.capture import capture, if_obvious
+from patchsweep.errors import ArgumentError, LayerError, Notice
+from patchsweep.geometry import Region, Shape, minus, per_axis, show_shape
+from patchsweep.graph.capture import capture, capture_call, if_obvious
+from patchsweep.graph.following import fingerprint, is_transformed, outside_transforms
 from patchsweep.graph.operators import evaluate
 from patchsweep.graph.reach import Reach
 from patchsweep.graph.rules.registry import OWN_STATISTICS
-from patchsweep.graph.sources import bind, follow_mode
+from patchsweep.graph.sensitivity import Sensitivity, sensitivities
+from patchsweep.graph.sources import bind, follow_mode, tensors_in
 from patchsweep.graph.table import Graph, Node, Window
+from patchsweep.memory import DEFAULT_MEMORY, remembered, show_bytes
 
 _REASONS = {
     "pad": "pads inside the patch (by padding or ceil_mode), so its border depends on where the patch lies",
@@ -31,6 +36,7 @@ _REASONS = {
     "statistics": OWN_STATISTICS,
 }
 _WINDOWED = ("conv", "max_pool", "sum_pool", "crop", "unfold")
+_MOST_GRAPHS = 8  # a network that keeps changing must not pile them up
 
 
 def _needed_sizes(graph: Graph) -> list[Shape]:
@@ -105,6 +111,42 @@ def for_size(graph: Graph, size: Shape) -> Graph:
     return graph if size == graph.patch else rewrite(graph, np.greater(size, graph.patch).astype(int).tolist())
 
 
+def _run(graph: Graph, images: Tensor) -> Tensor:
+    """Evaluate a bound graph with its large convolutions on the kernels."""
+    found: list[dict[int, Sensitivity]] = []  # at the first such convolution, if there is one
+
+    def later_gain(weight: Tensor) -> float:
+        found[:] = found or [sensitivities(graph)]
+        own = (each.worst for number, each in found[0].items() if graph.nodes[number].tensors["weight"] is weight)
+        return max(own, default=0.0)
+
+    with own_convolutions(images.device, later_gain):
+        return evaluate(graph, images)
+
+
+def run_dense(graph: Graph, net: nn.Module, images: Tensor) -> Tensor:
+    """A captured network's output for every patch of (N, C, *S) images, with its parameters and its mode."""
+    return _run(follow_mode(bind(for_size(graph, tuple(images.shape[2:])), net), net), images)
+
+
+def _patch_by_patch(net: nn.Module, images: Tensor, patch: Shape) -> Tensor:
+    """The network's own forward on one batch of all the patches."""
+    for axis, size in enumerate(patch, 2):
+        images = images.unfold(axis, size, 1)
+    patches = images.movedim(1, len(patch) + 1).clone(memory_format=torch.contiguous_format)
+    rows = tensors_in(net(patches.flatten(0, len(patch))))[0]
+    return rows.reshape(*patches.shape[: len(patch) + 1], -1).movedim(-1, 1)
+
+
+def _allow_patches(graph: Graph, shape: Shape, reason: str) -> None:
+    """Say why the patches of (N, C, *S) images run one by one, or refuse if their maps would not fit."""
+    patches = shape[0] * math.prod(extra + 1 for extra in minus(shape[2:], graph.patch))
+    needed = 4 * patches * sum(node.channels * math.prod(node.size) for node in graph.nodes)
+    if needed > DEFAULT_MEMORY:
+        raise LayerError(f"{reason}; and {patches:,} separate patches would need about {show_bytes(needed)}")
+    warnings.warn(f"{reason}; so densify runs each patch on its own, which is far slower", Notice, stacklevel=2)
+
+
 class DenseNetwork(nn.Module):
     """What `densify` returns. It holds the patch network as `net`, and no parameter of its own."""
 
@@ -112,51 +154,52 @@ class DenseNetwork(nn.Module):
         super().__init__()
         graph = if_obvious(net, patch, functools.partial(capture, net))
         self.net, self.patch, self.training = net, patch, net.training
-        self._graphs, self._sized = {}, dict[Any, Graph]()
+        self._graphs: dict[Hashable, Graph] = {}  # of a network that has a fingerprint
         if graph:
             rewrite(graph)  # refuses now, and not at the first call
-            self._graphs[graph.channels, graph.patch] = graph
 
     def forward(self, images: Tensor) -> Tensor:
         # The compiler would take the planning's NumPy for tensor work.
         plan = torch.compiler.disable(self._bound_graph) if torch.compiler.is_dynamo_compiling() else self._bound_graph
-        graph = plan(tuple(map(int, images.shape)))
-        with own_convolutions(images.device):
-            maps = evaluate(graph, images)
+        graph, patch = plan(images.shape)
+        maps = _run(graph, images) if graph else _patch_by_patch(self.net, images, patch)
         return maps.contiguous() if images.is_contiguous() else maps
 
-    def _bound_graph(self, shape: Shape) -> Graph:
+    def _bound_graph(self, sizes: Sequence[int]) -> tuple[Graph | None, Shape]:
+        """The dense graph for images of this shape, or None if only the network's forward will do; and the patch."""
+        is_aside = is_transformed()
+        with warnings.catch_warnings(action="ignore") if is_aside else contextlib.nullcontext():
+            shape = tuple(map(int, sizes))  # which a trace warns of
         if not 3 <= len(shape) <= 5:
             raise ArgumentError(f"images have shape {shape}, but (N, C, *S) with 1 to 3 spatial axes is needed")
-        key = shape[1], per_axis("patch", self.patch, len(shape) - 2)
-        if key not in self._graphs:
-            self._graphs[key] = capture(self.net, *key)
-        graph = self._graphs[key]
-        if any(size < patch for size, patch in zip(shape[2:], graph.patch, strict=True)):
-            given, patch = show_shape(shape[2:]), show_shape(graph.patch)
-            raise ArgumentError(f"images of {given} are smaller than the {patch} patch; pad them, or use Sweeper")
-        if (sized := (*key, *map(operator.gt, shape[2:], graph.patch))) not in self._sized:
-            self._sized[sized] = for_size(graph, shape[2:])
-        return _ready(self._sized[sized], self.net)
+        patch = per_axis("patch", self.patch, len(shape) - 2)
+        if min(minus(shape[2:], patch)) < 0:
+            given, wanted = show_shape(shape[2:]), show_shape(patch)
+            raise ArgumentError(f"images of {given} are smaller than the {wanted} patch; pad them, or use Sweeper")
+        find = functools.partial(self._present_graph, shape, patch, is_aside, torch.is_grad_enabled())
+        graph, is_in_eval_mode = outside_transforms(self.net, find) if is_aside else find()
+        graph = graph and bind(graph, self.net)
+        return follow_mode(graph, self.net) if graph and is_in_eval_mode else graph, patch
 
-
-def _ready(graph: Graph, net: nn.Module) -> Graph:
-    return follow_mode(bind(graph, net), net)
-
-
-def run_dense(graph: Graph, net: nn.Module, images: Tensor) -> Tensor:
-    """A captured network's output for every patch of (N, C, *S) images, with its parameters and its mode."""
-    graph = _ready(for_size(graph, tuple(images.shape[2:])), net)
-    with own_convolutions(images.device):
-        return evaluate(graph, images)
+    def _present_graph(self, shape: Shape, patch: Shape, is_aside: bool, gradients: bool) -> tuple[Graph | None, bool]:
+        """The dense graph of the network as it is now, and whether it is for eval mode and not for the present one."""
+        net, channels, size = self.net, shape[1], shape[2:]
+        if known := fingerprint(net):
+            key = known, channels, patch, *map(operator.gt, size, patch)
+            graph = remembered(self._graphs, _MOST_GRAPHS, key, lambda: for_size(capture(net, channels, patch), size))
+            return graph, True
+        graph, reason = capture_call(net, channels, patch, follows_members=is_aside, gradients=gradients)
+        if reason:
+            _allow_patches(graph, shape, reason)
+        return None if reason else for_size(graph, size), False
 
 
 def densify(net: nn.Module, patch: int | Sequence[int]) -> DenseNetwork:
     """Return a module that gives `net`'s output for every patch of its input: (N, C, *S) -> (N, F, *(S - patch + 1)).
 
-    F is the size of `net`'s flattened output. The module shares `net`'s parameters and is differentiable. In eval mode
-    its values and gradients equal the patches'; in train mode, batch statistics and dropout apply to the dense maps.
-    A layer whose work patches can't share raises an error that names it.
+    F is the size of `net`'s flattened output. The module shares `net`'s parameters, follows later changes to `net`, and
+    is differentiable. In eval mode its values and gradients equal the patches'; in train mode, batch statistics and
+    dropout apply to the dense maps. A layer whose work patches can't share raises an error that names it.
 
     >>> net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 2))
     >>> image = torch.rand(1, 1, 9, 8)

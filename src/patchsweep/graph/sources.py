@@ -1,5 +1,8 @@
 """Where a captured graph's tensors come from, so that it follows the network's parameters as they change."""
 
+import hashlib
+import itertools
+import weakref
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -57,22 +60,75 @@ def bind(graph: Graph, net: nn.Module) -> Graph:
     return graph.map_tensors(lambda source: resolve(source, net))
 
 
+def _addresses(net: nn.Module | Graph) -> set[int]:
+    """Where the network's own tensors start."""
+    if isinstance(net, Graph):
+        return {tensor.data_ptr() for node in net.nodes for tensor in node.tensors.values()}
+    return {tensor.data_ptr() for tensor in itertools.chain(net.parameters(), net.buffers())}
+
+
 def snapshot(graph: Graph, net: nn.Module, copy: bool = True) -> Graph:
-    """The graph with the network's tensors as they are now, in float32. A frozen network needs no `copy`."""
+    """The graph with the network's tensors as they are now, in float32. A frozen network's own need no `copy`."""
+    own = set() if copy else _addresses(net)
     with torch.no_grad():
         return bind(graph, net).map_tensors(
-            lambda tensor: tensor.detach().to("cpu", torch.float32, copy=copy).contiguous()
+            lambda tensor: tensor.detach().to("cpu", torch.float32, copy=tensor.data_ptr() not in own).contiguous()
         )
+
+
+class SharedTensors:
+    """Lets the graphs of one network share the tensors that each has computed anew, for as long as one holds them."""
+
+    def __init__(self) -> None:
+        self._held = weakref.WeakValueDictionary[tuple[object, ...], torch.Tensor]()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return SharedTensors, ()
+
+    def in_place_of_equals(self, graph: Graph, net: nn.Module | Graph) -> Graph:
+        """The graph with earlier tensors for its equal ones. Those that `net` itself holds are shared already."""
+        addresses = _addresses(net)
+
+        def shared(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.data_ptr() in addresses:
+                return tensor
+            digest = hashlib.sha256(tensor.contiguous().numpy().data).digest()
+            return self._held.setdefault((tensor.shape, digest), tensor)
+
+        return graph.map_tensors(shared)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def frozen(net: nn.Module) -> nn.Module:
-    """A copy of the network in eval mode, in float32 and on the processor."""
+def copied(net: nn.Module) -> nn.Module:
+    """A deep copy of the network. It shares the attributes that can't be copied, such as locks and open files."""
+    attributes = [value for module in net.modules() for value in vars(module).values()]
     # Weight norm leaves its result on the module, and PyTorch won't copy a tensor that has a history.
-    results = (value for module in net.modules() for value in tensors_in([*vars(module).values()]))
-    copied = deepcopy(net, {id(tensor): tensor.detach().clone() for tensor in results if not tensor.is_leaf})
-    return copied.to("cpu", torch.float32).eval()
+    ready: dict[int, Any] = {id(each): each.detach().clone() for each in tensors_in(attributes) if not each.is_leaf}
+    try:
+        return deepcopy(net, dict(ready))
+    except Exception:  # an attribute's own code may raise anything
+        leaves: list[Any] = []
+        map_leaves(leaves.append, attributes)
+        return deepcopy(net, {id(leaf): leaf for leaf in leaves if not _can_be_copied(leaf)} | ready)
+
+
+def _can_be_copied(value: Any) -> bool:
+    try:
+        return isinstance(value, nn.Module | torch.Tensor) or deepcopy(value) is not None
+    except Exception:  # its own code may raise anything
+        return False
+
+
+@torch.inference_mode(False)
+def freeze(net: nn.Module) -> nn.Module:
+    """Put the network in eval mode, in float32 and on the CPU, and return it."""
+    return net.to("cpu", torch.float32).eval()
+
+
+def frozen(net: nn.Module) -> nn.Module:
+    """A copy of the network in eval mode, in float32 and on the CPU."""
+    return freeze(copied(net))
 
 
 def trainable(graph: Graph) -> tuple[Graph, nn.Module]:

@@ -22,20 +22,30 @@ from patchsweep.graph.rules.registry import (
 from patchsweep.graph.sources import Derived
 from patchsweep.graph.table import Window
 
+DROPOUTS = ("dropout", "alpha_dropout", "feature_alpha_dropout", *ranks("dropout{}d"))
+
+
+def _mode(builder: Builder, training: bool, refusal: str) -> dict[str, bool]:
+    """The options for a function's `training` argument, which only a module in train mode may set."""
+    if training and not builder.is_training:
+        raise Unshareable(refusal)
+    return {"training": True} if training else {}
+
 
 @rule("batch_norm")
 def _batch_norm(
     builder: Builder, shape: Shape, input: Traced, running_mean: Any, running_var: Any, weight: Any = None,
     bias: Any = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
 ) -> Traced:  # fmt: skip
-    if training:
-        raise Unshareable("normalises by the batch's statistics even in eval mode; use track_running_stats=True")
+    mode = _mode(
+        builder, training, "normalises by the batch's statistics even in eval mode; use track_running_stats=True"
+    )
     given = {"mean": running_mean, "variance": running_var, "weight": weight, "bias": bias}
-    options = {"momentum": momentum, "eps": eps, "module": builder.module}
+    options = {"momentum": momentum, "eps": eps, "module": builder.module} | mode
     return per_pixel(builder, "batch_norm", input, options=options, tensors={k: source_of(v) for k, v in given.items()})
 
 
-@rule("dropout", "alpha_dropout", "feature_alpha_dropout", *ranks("dropout{}d"), with_name=True)
+@rule(*DROPOUTS, with_name=True)
 def _dropout(
     name: str,
     builder: Builder,
@@ -45,10 +55,10 @@ def _dropout(
     training: bool = True,
     inplace: bool = False,
 ) -> Traced:
-    if training and p:
-        raise Unshareable("drops values at random even in eval mode; pass training=self.training")
+    mode = _mode(builder, training and p > 0, "drops values at random even in eval mode; pass training=self.training")
     function = "feature_dropout" if name.endswith("d") else name
-    return per_element(builder, "dropout", input, options={"function": function, "p": p, "module": builder.module})
+    options = {"function": function, "p": p, "module": builder.module} | mode
+    return per_element(builder, "dropout", input, options=options)
 
 
 @rule(*ELEMENTWISE, with_name=True)
@@ -57,6 +67,9 @@ def _elementwise(name: str, builder: Builder, shape: Shape, input: Traced, *give
     arguments = defaults | dict(zip(defaults, given, strict=False)) | {k: v for k, v in named.items() if k in defaults}
     if not isinstance(input, Traced) or any(isinstance(value, Traced | Constant) for value in arguments.values()):
         raise Unshareable(f"gives {name} a tensor where the layer graph holds a number")
+    if name == "rrelu":
+        training = bool(named.get("training") or any(given[2:3]))
+        arguments |= _mode(builder, training, "draws random slopes even in eval mode; pass training=self.training")
     return per_element(builder, "elementwise", input, options={"function": name, "arguments": arguments})
 
 

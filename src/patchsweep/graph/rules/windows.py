@@ -52,9 +52,15 @@ def _pad(name: str, builder: Builder, shape: Shape, input: Traced, pad: Any, *ot
     if pairs[0].any() or pairs[1].min() < 0 or (pairs[1].any() and len(shape) != builder.rank + 2):
         raise Unshareable("pads an axis that is neither the channels nor the pixels")
     node, (before, after) = spatial_map(builder, input, shape), pairs[2:].T
+    mode, skipped = given.get("mode", "constant"), (-before).clip(0)
+    if mode == "circular":  # PyTorch crops before it wraps, and in the other modes after it pads
+        kept = builder.nodes[node].size - skipped + after.clip(max=0)
+        if (pairs[2:].max(1) > kept).any():
+            raise Unshareable("wraps more pixels around than its crop leaves")
+        node, skipped = builder.crop(node, tuple(kept.tolist()), offset=skipped), 0 * skipped
     size = tuple((before.clip(0) + builder.nodes[node].size + after.clip(0)).tolist())
-    node = _padded(builder, node, tuple(before.clip(0)), size, given.get("mode", "constant"), given.get("value") or 0)
-    node = builder.crop(node, shape[2:], offset=(-before).clip(0))
+    node = _padded(builder, node, tuple(before.clip(0)), size, mode, given.get("value") or 0)
+    node = builder.crop(node, shape[2:], offset=skipped)
     if pairs[1].any():
         ones = builder.add("elementwise", builder.select(node, np.zeros(1, int)), options=_ONES)
         filling = RULES["mul"](
