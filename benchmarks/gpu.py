@@ -10,6 +10,7 @@ import argparse
 import functools
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from torch import nn
 
 import patchsweep as ps
 from patchsweep import devices
+from patchsweep.errors import Notice
 
 SIZES = {"wide100": 512, "scene46": 1536, "vgg52": 2048, "membrane95": 2048, "volume24": 192}
 METHODS = ("auto", "direct", "winograd", "fft")
@@ -143,6 +145,7 @@ def time_records() -> None:
 
 
 def main(quick: bool, backbone: str | None) -> None:
+    warnings.filterwarnings("error", "the GPU", Notice)  # or else the CPU would give the values
     began, card = time.perf_counter(), devices.pick("cuda")
     print(devices.cuda.get_device_name(card), "with PyTorch", torch.__version__)
     torch.manual_seed(0)
@@ -163,5 +166,5 @@ if __name__ == "__main__":
     parser.add_argument("--backbone", help="a folder that holds one, on a machine that can't download")
     try:
         main(**vars(parser.parse_args()))
-    except ps.Error as error:
+    except (ps.Error, Notice) as error:
         raise SystemExit(error) from None

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from image_networks import IMAGE_FORWARDS, WHOLE_IMAGE_FORWARDS, Any, residual_trunk, unets
 from reference import assert_exact, each_pixel, enliven, networks, noise, two_pools, whole_image
 from tasks import saved_backbone
+from test_sensitivity import MAGNIFIERS, Function, flat_with_edges, whole_numbers
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -24,7 +25,8 @@ from patchsweep.sweep import sweeper
 from patchsweep.sweep.card.engine import CardEngine
 from patchsweep.sweep.card.program import Program
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+# A notice would mean that the CPU's engine gave the values.
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "error::patchsweep.errors.Notice")
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +64,12 @@ def test_random_unets(drawn, method):
 def test_any_forward(name):
     net, image = enliven(Any((IMAGE_FORWARDS | WHOLE_IMAGE_FORWARDS)[name])), noise(3, 37, 43)
     assert_exact(ps.Sweeper(net, tile=(5, 16))(image), whole_image(net, image))
+
+
+@pytest.mark.parametrize("name", ["normalize", "sqrt", "tanh"])
+def test_flat_ground_ahead_of_a_magnifying_layer(name):
+    net = nn.Sequential(whole_numbers(3, 3, False), whole_numbers(3, 16, True), Function(MAGNIFIERS[name]))
+    assert_exact(ps.Sweeper(net, method="fft")(flat_with_edges()), whole_image(net, flat_with_edges()))
 
 
 def test_tiles_follow_the_cards_memory_and_wide_layers_take_the_fft():
@@ -103,6 +111,17 @@ def test_a_missing_device_is_named(device, cause):
         ps.Sweeper(*two_pools(), device=device)
 
 
+def run_beside_the_benchmarks(code):
+    folders = [str(Path(__file__).parents[1] / name) for name in ("tests", "benchmarks", "src")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
+    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+
+
+def test_a_gpu_that_fails_or_is_wrong_leaves_the_work_to_the_cpu(one_thread):
+    done = run_beside_the_benchmarks("import failing_gpu; failing_gpu.main()")
+    assert "All cases hold" in done.stdout and not done.returncode, done.stderr
+
+
 def test_the_whole_path_runs_on_a_pretend_card(tmp_path, one_thread):
     code = f"""if 1:
         import gpu, pretend_card
@@ -112,8 +131,5 @@ def test_the_whole_path_runs_on_a_pretend_card(tmp_path, one_thread):
         gpu.main(True, {saved_backbone(tmp_path, "resnet18", channels=(16, 16, 32, 32))!r})
         assert all(pretend_card.calls[op] for op in ("bmm", "gather", "sort", "_fused_adamw_"))
     """
-    folders = os.pathsep.join(str(Path(__file__).parents[1] / name) for name in ("tests", "benchmarks"))
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": folders}, capture_output=True, text=True
-    )
+    done = run_beside_the_benchmarks(code)
     assert "All values agree" in done.stdout and not done.returncode, done.stderr

@@ -1,22 +1,23 @@
-"""Where the work runs and how precisely, and every call that only a CUDA card can answer."""
+"""Where the work runs and how precisely, and every call that only a CUDA GPU can answer."""
 
 import contextlib
 import functools
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, cuda
 
-from patchsweep.errors import ArgumentError, Error
+from patchsweep.errors import ArgumentError, Error, Notice
 
 CPU, CARD = torch.device("cpu"), "cuda"
 PRECISIONS = ("float32", "tf32", "bfloat16")
 
 
 def pick(device: Any) -> torch.device:
-    """With its number. None is the current card, if there is one."""
+    """The device with its number. None is the current GPU, if there is one. If CUDA does not start, it is the CPU."""
     cards = 0 if str(device) == "cpu" else cuda.device_count() * cuda.is_available()
     kind, _, number = str((CARD if cards else "cpu") if device is None else device).partition(":")
     if kind not in ("cpu", "cuda", CARD) or not (number or "0").isdecimal():
@@ -24,9 +25,19 @@ def pick(device: Any) -> torch.device:
     if kind == "cpu":
         return CPU
     if int(number or 0) >= cards:
-        raise ArgumentError(f"device={str(device)!r} is not there: PyTorch {torch.__version__} sees {cards} CUDA cards")
-    current = cuda.current_device()  # which also starts CUDA, and so fills its list of generators
+        raise ArgumentError(f"device={str(device)!r} is not there: PyTorch {torch.__version__} sees {cards} CUDA GPUs")
+    try:
+        current = cuda.current_device()  # which also starts CUDA, and so fills its list of generators
+    except Exception as error:  # a broken driver, or a fork of a process that has used CUDA
+        tell_of_failure(CARD, error)
+        return CPU
     return torch.device(CARD, int(number) if number else current)
+
+
+def tell_of_failure(gpu: object, error: Exception) -> None:
+    """Say that the work moves to the CPU, and why."""
+    cause = (str(error).splitlines() or [type(error).__name__])[0]
+    warnings.warn(f"the GPU ({gpu}) failed, so this runs on the CPU: {cause}", Notice, stacklevel=3)
 
 
 def checked_precision(precision: Any) -> str:

@@ -10,6 +10,7 @@ from patchsweep.formats.labelled import LabelledImages
 from patchsweep.geometry import Shape
 from patchsweep.kernels.patches import cut_windows
 from patchsweep.preprocess import Convert, Preprocess, box_average
+from patchsweep.sweep import per_pixel
 
 AUGMENTATIONS = ("all", "mirror", "none")
 
@@ -68,7 +69,7 @@ class Pyramid:
         self._levels = [
             Windows([box_average(image, scale) for image in data.images], np.float32, reflect=True) for scale in scales
         ]
-        self._converts = [preprocess] * len(scales)
+        self._converts = [per_pixel.checked(preprocess)] * len(scales)
         if isinstance(preprocess, Preprocess):
             preprocess.check_scales(len(scales))
             self._converts = [preprocess.with_peak(data.peak).for_scale(number) for number in range(len(scales))]

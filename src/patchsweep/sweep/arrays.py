@@ -2,7 +2,10 @@
 
 import contextlib
 import importlib
+import os
 import pickle
+import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,8 @@ from patchsweep.errors import ArgumentError, extra
 from patchsweep.formats import lazy
 from patchsweep.formats.images import Image
 from patchsweep.formats.lazy import Array, Lazy
-from patchsweep.geometry import Shape
+from patchsweep.geometry import Region, Shape
+from patchsweep.sweep import overlap
 from patchsweep.sweep.blocks import Site
 
 _MOST_SENT_BYTES = 1 << 22
@@ -22,6 +26,9 @@ def as_array(image: Any) -> Array:
     """Anything that has a shape and can be sliced stays lazy."""
     if isinstance(image, torch.Tensor):
         return (image.float() if image.dtype == torch.bfloat16 else image).numpy(force=True)
+    if isinstance(image, str | os.PathLike):
+        opened = f"ps.open_image({os.fspath(image)!r})"
+        raise ArgumentError(f"the image must be an array of real numbers, not a path; pass {opened}")
     image = image.pixels if isinstance(image, Image) else image if hasattr(image, "shape") else np.asarray(image)
     if np.dtype(image.dtype).kind not in "buif":
         raise ArgumentError(f"the image must be an array of real numbers, not of {image.dtype}")
@@ -35,9 +42,37 @@ def checked_output(out: Any, shape: Shape, image: Any) -> Any:
     in_memory = isinstance(out, np.ndarray)
     if not out.flags.writeable if in_memory else getattr(out, "read_only", False):
         raise ArgumentError("out is read-only")
-    if out is image or (in_memory and isinstance(image, np.ndarray) and np.may_share_memory(out, image)):
+    if overlap.is_the_image(out, image.pixels if isinstance(image, Image) else image):
         raise ArgumentError("out overlaps the image, whose pixels later tiles still need")
     return out
+
+
+@contextlib.contextmanager
+def safe_to_write(out: Any, image: Any) -> Iterator[Any]:
+    """`out`, or else a temporary file that is copied to it at the end, if the image may be read from `out`."""
+    are_plain = isinstance(out, np.ndarray) and isinstance(image, np.ndarray | torch.Tensor)
+    if are_plain or not overlap.may_feed_the_image(out, image):
+        yield out
+        return
+    with tempfile.TemporaryFile() as file:
+        yield (staged := np.memmap(file, np.float32, "w+", shape=out.shape))
+        for block in Region.of(out.shape).tiles(lazy.reading_block(out.shape, (1, *stored_object(out)))):
+            out[block.index[1:]] = staged[block.index]
+
+
+def wrong_shape(shape: Shape, channels: int, rank: int, converted: str = "") -> ArgumentError:
+    """The error for an image that does not suit a network of so many channels and spatial axes."""
+    advice = ""
+    if len(shape) == rank + 2 and shape[1] == channels:
+        advice = "; pass one image without the batch axis, as image[0]"
+    elif len(shape) == rank and channels == 1:
+        advice = "; give a grey image its channel axis, as image[None]"
+    elif len(shape) == rank + 1 and shape[-1] == channels:
+        advice = "; pass np.moveaxis(image, -1, 0)"
+    wanted = ", ".join([str(channels), *"zyx"[-rank:]])
+    return ArgumentError(
+        f"the image has shape {shape}{converted}, but the network takes ({wanted}), channels first{advice}"
+    )
 
 
 def stored_object(out: Any) -> Shape:

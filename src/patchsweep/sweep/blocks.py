@@ -1,11 +1,13 @@
 """Cut an output into blocks, the units that are read, stored and sent to a cluster, and run them on this machine."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from patchsweep.errors import ArgumentError
 from patchsweep.geometry import Region, Shape, shrunk
 
 _ENOUGH_PIXELS, _MOST_PIXELS = 1 << 21, 1 << 24
@@ -15,8 +17,24 @@ Advance = Callable[[int], None]  # takes the pixels that were just done
 Progress = Callable[[int, int], None]  # pixels done, pixels in all
 
 
+def _takes_two_numbers(function: Progress) -> bool:
+    try:
+        inspect.signature(function).bind(0, 0)
+    except TypeError:  # also for what can't be called
+        return False
+    except ValueError:  # a built-in function may have no signature
+        pass
+    return True
+
+
 def counter(progress: Progress | None, total: int, done: int = 0) -> Advance:
     """Adds up the pixels that are done, for `progress`."""
+    if progress and not _takes_two_numbers(progress):
+        given = getattr(progress, "__qualname__", repr(progress))
+        raise ArgumentError(
+            f"progress={given} must be a function of (pixels done, pixels in all); for a tqdm bar, pass"
+            " lambda done, total: bar.update(done - bar.n)"
+        )
 
     def advance(pixels: int) -> None:
         nonlocal done

@@ -63,7 +63,7 @@ class Plan:
         lines = [
             self.unshared,
             self.outline(),
-            "on a card" if self.card else f"threads: {self.threads}",
+            "on a GPU" if self.card else f"threads: {self.threads}",
             *layers,
             f"memory: {show_bytes(self.memory)}",
         ]

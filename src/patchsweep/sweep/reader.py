@@ -29,7 +29,10 @@ BORDERS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
 
 
 class Reader:
-    """A lazy (C, *S) image, box-averaged by `scale` and then converted. Its coordinates are the small image's."""
+    """A lazy (C, *S) image, box-averaged by `scale` and then converted. Its coordinates are the small image's.
+
+    `convert` must leave its argument as it is.
+    """
 
     def __init__(self, image: Any, scale: Shape, border: str, convert: Convert | None) -> None:
         self._image, self._scale, self._border, self._convert = image, scale, border, convert
@@ -39,7 +42,7 @@ class Reader:
         pixels = box_average(stored, self._scale)
         if isinstance(self._convert, Preprocess):
             return self._convert(pixels)
-        converted = np.asarray(self._convert(pixels.copy())) if self._convert else pixels
+        converted = np.asarray(self._convert(pixels)) if self._convert else pixels
         if converted.shape != pixels.shape:
             raise ArgumentError(f"preprocess must keep the shape {pixels.shape}, but returned {converted.shape}")
         return converted

@@ -1,29 +1,33 @@
 """Sweep a network over every pixel of an image, or over chosen pixels."""
 
+import contextlib
 import copy
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import nn
 
-from patchsweep import devices
-from patchsweep.errors import ArgumentError, Error
+from patchsweep import devices, forks
+from patchsweep.errors import ArgumentError, Error, LayerError
 from patchsweep.formats import lazy
 from patchsweep.formats.lazy import Array, Lazy
 from patchsweep.geometry import Region, Shape, minus, per_axis, plus, show_shape, shrunk, square_block
-from patchsweep.graph.capture import first_convolution, if_obvious
+from patchsweep.graph.capture import DoesNotRun, first_convolution, if_obvious
+from patchsweep.graph.sources import copied
 from patchsweep.graph.table import Graph
 from patchsweep.kernels.memory import Results
 from patchsweep.kernels.threads import planned
 from patchsweep.memory import DEFAULT_MEMORY, parse_memory, remembered
 from patchsweep.preprocess import Convert, Preprocess, count_scales, listed_scales, scale_factors, type_peak
-from patchsweep.sweep import arrays
+from patchsweep.sweep import arrays, per_pixel
 from patchsweep.sweep.blocks import Advance, Cut, Progress, choose_block, counter
+from patchsweep.sweep.card.check import GpuFailed, failures_of_the_gpu
 from patchsweep.sweep.card.engine import CardEngine
 from patchsweep.sweep.engine import Engine
 from patchsweep.sweep.networks import ImageNetwork, PatchNetwork
@@ -35,16 +39,48 @@ from patchsweep.sweep.runner import Runner
 from patchsweep.sweep.sparse import Chosen, chosen_by
 from patchsweep.sweep.streaming import stream
 
+Method = TypeVar("Method", bound=Callable[..., Any])
 _MOST_BLOCK_BYTES, _MOST_KNOWN = 1 << 28, 16
 _LEAST_SHARE = 1 << 12  # pixels that are worth a task of their own
+
+
+def _own_copy(net: Any) -> nn.Module | Graph:
+    """Later changes to the caller's network must not reach a sweeper."""
+    if isinstance(net, Graph):
+        return net
+    first_convolution(net)  # refuses what is no module
+    if any(map(nn.parameter.is_lazy, net.parameters())):
+        raise LayerError("net has lazy layers with no weights yet; run it once, or load its weights, first")
+    return copied(net)
+
+
+def _after(tile: Region, region: Region) -> list[Region]:
+    """Boxes that cover the tiles of a region which come after this one, in row-major order."""
+    starts = ((*tile.start[:axis], stop, *region.start[axis + 1 :]) for axis, stop in enumerate(tile.stop))
+    boxes = (Region(start, (*tile.stop[:axis], *region.stop[axis:])) for axis, start in enumerate(starts))
+    return [box for box in boxes if box.size][::-1]
+
+
+def _on_the_cpu_if_need_be(method: Method) -> Method:
+    """Decorate a method of Sweeper that may start again if the GPU fails."""
+
+    @functools.wraps(method)
+    def attempt(self: "Sweeper", *arguments: Any, **options: Any) -> Any:
+        try:
+            return method(self, *arguments, **options)
+        except GpuFailed as failure:
+            self._leave_gpu(failure)
+        return method(self, *arguments, **options)
+
+    return cast(Method, attempt)
 
 
 class Sweeper:
     """Computes a network's output, in eval mode, for every pixel of (C, *S) images with 1 to 3 spatial axes.
 
     Pixel `c`'s patch is `[c - patch // 2, c - patch // 2 + patch)`. With no `patch`, `net` maps images to images, and
-    the result equals one pass over the whole image. The weights are copied once, when the sweeper is made (at its
-    first image, if a patch network does not start with a convolution module).
+    the result equals one pass over the whole image. The network is copied when the sweeper is made, and several threads
+    may call one sweeper.
 
     Args:
         net: a module, or a list with one for each scale.
@@ -54,8 +90,8 @@ class Sweeper:
         preprocess: a `Preprocess`, or a function of each pixel alone from (C, *S) to (C, *S).
         tile: output pixels for each axis. By default the fastest that fits in `memory`.
         memory: bytes, or text such as "2GB". It bounds all but the image and the returned array. The default is 4 GB.
-        device: "cpu" or "cuda". By default a CUDA card if there is one. Results are NumPy arrays either way.
-        precision: "bfloat16", or on a card "tf32", trades exactness for speed where that pays.
+        device: "cpu" or "cuda". By default a GPU if there is one and it works. Results are NumPy arrays either way.
+        precision: "bfloat16", or on a GPU "tf32", trades exactness for speed where that pays.
         method: "auto" follows the cost model. "direct", "winograd", "fft" and "torch" force one, where it applies.
 
     >>> net = nn.Sequential(nn.AvgPool2d(3), nn.Flatten())
@@ -83,11 +119,11 @@ class Sweeper:
                 raise ArgumentError(f"{name}={value!r} must be one of {', '.join(allowed)}")
         self._scales = listed_scales(scales)
         count = count_scales(self._scales)
-        self._nets: list[Any] = [*net] if isinstance(net, list | tuple) else [net]
+        self._nets: list[Any] = [*map(_own_copy, net if isinstance(net, list | tuple) else [net])]
         if len(self._nets) not in (1, count):
             raise ArgumentError(f"there are {len(self._nets)} networks for {count} scales")
         self._patch, self._stride, self._tile, self._border, self._method = patch, stride, tile, border, method
-        self._preprocess = preprocess
+        self._preprocess = per_pixel.checked(preprocess)
         self._repeats: Shape = ()
         if isinstance(preprocess, Preprocess):
             preprocess.check_scales(count)
@@ -97,13 +133,26 @@ class Sweeper:
         self._known_passes: dict[Any, list[Pass]] = {}
         self._results, self._blocks, self._precision = Results(), Results(), devices.checked_precision(precision)
         self._names_device = device is not None
-        self._settle_on(devices.pick(device))
+        self._settling = forks.Lock()
+        try:
+            self._settle_on(devices.pick(device))
+        except GpuFailed as failure:
+            self._leave_gpu(failure)
         self._networks = [self._obvious_network(each) for each in self._nets]
 
     def _settle_on(self, device: torch.device) -> None:
         self.device, is_card = device, device != devices.CPU
         self._engine = CardEngine(device, self._precision) if is_card else Engine()
-        self._card_bytes = min(devices.free_bytes(device), self._memory or sys.maxsize) if is_card else 0
+        with failures_of_the_gpu():
+            self._card_bytes = min(devices.free_bytes(device), self._memory or sys.maxsize) if is_card else 0
+
+    def _leave_gpu(self, failure: GpuFailed) -> None:
+        """Go on with the CPU, for good. Other threads may meet the same failure."""
+        with self._settling:
+            if not isinstance(self._engine, Engine):
+                devices.tell_of_failure(self.device, failure)
+                self.device, self._engine, self._card_bytes = devices.CPU, Engine(), 0
+                self._known_passes = {}
 
     def _obvious_network(self, net: Any) -> PatchNetwork | ImageNetwork | None:
         def make(channels: int, patch: Shape) -> PatchNetwork:
@@ -113,7 +162,6 @@ class Sweeper:
 
         if isinstance(net, Graph):
             return ImageNetwork(net, self._repeats, self._method) if net.unit else make(net.channels, net.patch)
-        first_convolution(net)  # refuses what is no module
         if self._patch is None:
             return ImageNetwork(net, self._repeats, self._method)
         return if_obvious(net, self._patch, make)
@@ -133,9 +181,8 @@ class Sweeper:
                 if not network:
                     raise
         assert network
-        wanted = ", ".join([str(network.channels), *"zyx"[-len(network.patch) :]])
         converted = f" ({channels} channels once preprocessed)" * (channels != shape[0])
-        raise ArgumentError(f"the image has shape {shape}{converted}, but the network takes ({wanted}), channels first")
+        raise arrays.wrong_shape(shape, network.channels, len(network.patch), converted)
 
     def _passes(self, shape: Sequence[int], stride: Any, reserved: int = 0) -> list[Pass]:
         threads = self._threads or planned()
@@ -147,14 +194,22 @@ class Sweeper:
     def _new_passes(self, shape: Shape, stride: Any, reserved: int, threads: int) -> list[Pass]:
         rank = len(shape) - 1
         if not 1 <= rank <= 3 or min(shape) < 1:
-            raise ArgumentError(f"the image has shape {shape}, but (C, *S) with 1 to 3 spatial axes is needed")
+            advice = "; pass one image without the batch axis, as image[0]" * (rank == 4)
+            raise ArgumentError(f"the image has shape {shape}, but (C, *S) with 1 to 3 spatial axes is needed{advice}")
         channels = self._preprocess.channels_from(shape[0]) if isinstance(self._preprocess, Preprocess) else shape[0]
         networks = [self._network(number, shape, channels) for number in range(len(self._nets))]
         tile = None if self._tile is None else per_axis("tile", self._tile, rank)
-        hardware: dict[str, Any] = {"precision": self._precision, "device": self.device, "card_bytes": self._card_bytes}
-        request = Request((), threads, self._memory, tile, reserved=reserved, **hardware)
+        with self._settling:
+            hardware: dict[str, Any] = {"device": self.device, "card_bytes": self._card_bytes}
+        request = Request((), threads, self._memory, tile, reserved=reserved, precision=self._precision, **hardware)
         scales, stride = enumerate(scale_factors(self._scales, rank)), per_axis("stride", stride, rank)
-        return [Pass(networks[n % len(networks)], shape, channels, scale, stride, request) for n, scale in scales]
+        try:
+            return [Pass(networks[n % len(networks)], shape, channels, scale, stride, request) for n, scale in scales]
+        except DoesNotRun as failure:
+            first = first_convolution(self._nets[0]) if isinstance(self._nets[0], nn.Module) else None
+            if failure.past_input or not first or (first.in_channels, len(first.kernel_size)) == (channels, rank):
+                raise
+            raise arrays.wrong_shape(shape, first.in_channels, len(first.kernel_size)) from failure
 
     def _runners(self, image: Any, passes: list[Pass]) -> Iterator[tuple[Runner, slice]]:
         """A runner for each pass, and its place among the features."""
@@ -164,7 +219,9 @@ class Sweeper:
         for number, each in enumerate(passes):
             own = convert.for_scale(number) if isinstance(convert, Preprocess) else convert
             reader = Reader(image, each.scale, self._border, own)
-            yield Runner(each, reader, self._engine), slice(first, first + each.features)
+            if isinstance(engine := self._engine, Engine) and each.request.card_bytes:
+                raise GpuFailed("another thread has left the GPU since these passes were planned")
+            yield Runner(each, reader, engine), slice(first, first + each.features)
             first += each.features
 
     def output_shape(self, shape: Sequence[int]) -> Shape:
@@ -255,16 +312,21 @@ class Sweeper:
         passes = self._passes(pixels.shape, self._stride)
         shape = joined_shape(passes)
         whole = Region.of(shape[1:])
-        if out is None:
-            out = self._new_result(shape, [each.plan() for each in passes])
-        arrays.checked_output(out, shape, image)
         advance = counter(progress, whole.size)
-        if client is None and isinstance(pixels, np.ndarray) and isinstance(out, np.ndarray):
-            return self.block(pixels, whole, Cut(whole.shape, whole.shape), advance, out)
-        with arrays.site_for(client) as site:
-            stream(self, image, out, site, advance)
+        target: contextlib.AbstractContextManager[Any]
+        if out is None:
+            target = contextlib.nullcontext(out := self._new_result(shape, [each.plan() for each in passes]))
+        else:
+            target = arrays.safe_to_write(arrays.checked_output(out, shape, image), image)
+        with target as written:
+            if client is None and isinstance(pixels, np.ndarray) and isinstance(written, np.ndarray):
+                self.block(pixels, whole, Cut(whole.shape, whole.shape), advance, written)
+            else:
+                with arrays.site_for(client) as site:
+                    stream(self, image, written, site, advance)
         return out
 
+    @_on_the_cpu_if_need_be
     def block(self, image: Array, region: Region, cut: Cut, advance: Advance, out: Any = None) -> np.ndarray:
         """A region of the output that is no larger than a block of the `cut`."""
         passes, done = self._passes(image.shape, self._stride, cut.reserved), 0
@@ -287,17 +349,27 @@ class Sweeper:
         image, has_scales = arrays.as_array(image), len(self._scales) > 1
         block_bytes = min(self.budget // 16, _MOST_BLOCK_BYTES) * has_scales
         reserved = 2 * block_bytes + (cut.reserved if cut else 0)  # the caller holds the last block
-        passes = self._passes(image.shape, self._stride, reserved)
-        features, *size = joined_shape(passes)
+        features, *size = joined_shape(self._passes(image.shape, self._stride, reserved))
         for region in [Region.of(size)] if regions is None else regions:
             own = cut or Cut(region.shape, region.shape)
             if not has_scales:
-                runner, _ = next(self._runners(image, passes))
-                yield from runner.regions(passes[0].plan(own.block, own.repeats), region, None)
+                yield from self._tiles_of(image, region, own, reserved)
                 continue
             smaller = Cut(own.size, square_block(own.block, block_bytes / 4 / features), reserved)
             for part in region.tiles(smaller.block):
                 yield part, self.block(image, part, smaller, lambda _: None)
+
+    def _tiles_of(self, image: Array, region: Region, cut: Cut, reserved: int) -> Iterator[tuple[Region, np.ndarray]]:
+        """The tiles of one scale. If the GPU fails, the CPU does those that were not yielded yet."""
+        passes, last = self._passes(image.shape, self._stride, reserved), None
+        try:
+            runner, _ = next(self._runners(image, passes))
+            for last, values in runner.regions(passes[0].plan(cut.block, cut.repeats), region, None):
+                yield last, values
+        except GpuFailed as failure:
+            self._leave_gpu(failure)
+            for rest in _after(last, region) if last else [region]:
+                yield from self._tiles_of(image, rest, cut, reserved)
 
     def at(self, image: Any, where: Any, progress: Progress | None = None) -> np.ndarray:
         """Return float32 (K, F) for the K pixels of a boolean mask, in the order of `np.argwhere`.
@@ -316,6 +388,7 @@ class Sweeper:
         self.fill_rows(image, chosen, lambda columns: out[:, columns], counter(progress, len(chosen)))
         return out
 
+    @_on_the_cpu_if_need_be
     def fill_rows(
         self, image: Any, chosen: Chosen, table: Callable[[slice], Any], advance: Advance, reserved: int = 0
     ) -> None:
