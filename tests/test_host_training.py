@@ -137,3 +137,56 @@ def test_a_budget_that_is_too_small_says_by_how_much(has_backbone, trunk):
     more = float(str(refusal.value).split()[-2])
     ps.train(IMAGE, SCRIBBLES, memory=f"{5 + more}MB", out="model", **options)
     assert Path("model").is_file()
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(_, gradient):
+        return -gradient
+
+
+class TwoLayers(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.first, self.last, self.between = nn.Conv2d(1, 4, 3), nn.Conv2d(4, 3, 1), between
+
+    def forward(self, x):
+        return self.last(self.between(self, x))
+
+
+def without_gradient(net, x):
+    with torch.no_grad():
+        return net.first(x)
+
+
+@pytest.mark.parametrize(
+    ("between", "is_trained"),
+    [
+        (without_gradient, False),
+        (lambda net, x: net.first(x).detach(), False),
+        (lambda net, x: nn.functional.dropout(net.first(x), 0.2, net.training), True),
+    ],
+)
+def test_training_stops_where_the_network_stops_gradients(between, is_trained):
+    net = TwoLayers(between)
+    ps.train(IMAGE, SCRIBBLES, net=(net, 3), steps=5).save("m.safetensors")
+    model = ps.Model.load("m.safetensors")
+    first, last = [node.tensors["weight"] for node in model.graphs[0].nodes if node.op == "conv"][:2]
+    assert first.equal(net.first.weight) != is_trained
+    assert not last.equal(net.last.weight)
+    assert model.predict(IMAGE).shape == IMAGE.shape
+
+
+def test_a_backward_function_of_its_own_is_not_ignored():
+    with pytest.raises(ps.Error, match="backward"):
+        ps.train(IMAGE, SCRIBBLES, net=(TwoLayers(lambda net, x: Reversal.apply(net.first(x))), 3), steps=2)
+
+
+def test_code_for_train_mode_alone_is_named():
+    net = TwoLayers(lambda net, x: net.first(x + torch.randn_like(x) if net.training else x))
+    with pytest.warns(ps.Notice, match="train mode"):
+        ps.train(IMAGE, SCRIBBLES, net=(net, 3), steps=2)

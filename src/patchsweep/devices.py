@@ -128,13 +128,3 @@ def working_on(device: torch.device, precision: str = "float32") -> Iterator[Non
             yield
         except torch.OutOfMemoryError:
             raise Error(f"{device} is out of memory; set a lower memory, or device cpu") from None
-
-
-@contextlib.contextmanager
-def training_on(device: torch.device, seed: int) -> Iterator[None]:
-    """The caller's random numbers go on afterwards as if nothing had drawn any."""
-    with contextlib.ExitStack() as undo, working_on(device):
-        for generator in (torch.default_generator, *([] if device == CPU else [cuda.default_generators[device.index]])):
-            undo.callback(generator.set_state, generator.get_state())
-            generator.manual_seed(seed)
-        yield

@@ -3,7 +3,6 @@
 import math
 import os
 import tempfile
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -13,6 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from patchsweep import forks
 from patchsweep.errors import FileError
 from patchsweep.formats.lazy import Lazy
 from patchsweep.geometry import Region, Shape, dense_strides, times
@@ -44,7 +44,7 @@ class _Recent:
     """The latest values, up to a total size. An owner's go when it does."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._total, self._lock = most, 0, threading.RLock()
+        self._most, self._total, self._lock = most, 0, forks.Lock()
         self._held: OrderedDict[tuple[object, Shape], tuple[Any, int]] = OrderedDict()
 
     def get(self, owner: object, key: Shape = ()) -> Any:
@@ -72,7 +72,7 @@ class _Spool:
     """Large chunks, each decoded once into a temporary file, where any part of it can be read."""
 
     def __init__(self) -> None:
-        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
+        self._file, self._lock = tempfile.TemporaryFile(), forks.Lock()  # noqa: SIM115
         self._chunks: dict[Shape, Lazy] = {}
         weakref.finalize(self, self._file.close)
 

@@ -1,6 +1,5 @@
 """A raster's place on the earth, held as its GeoTIFF tags, so that any reference system passes through unchanged."""
 
-import functools
 import importlib.util
 import io
 import warnings
@@ -11,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import tifffile
 
+from patchsweep import forks
 from patchsweep.errors import extra
 from patchsweep.formats import companions
 
@@ -66,7 +66,7 @@ class Geo:
         code = self._key(_GEOGRAPHIC if self._key(_MODEL_TYPE) == 2 else _PROJECTED)
         return None if code == _USER_DEFINED else code
 
-    @functools.cached_property
+    @forks.cached_property
     def metres(self) -> float | None:
         """The length of the map's unit, unless that is an angle. GeoTIFF 1.1 leaves it to the EPSG code."""
         if self._key(_MODEL_TYPE) == 2 or _KEYS not in self.tags:

@@ -5,13 +5,13 @@ in it. And it replaces anything else only with `overwrite`, or if that is a by-p
 """
 
 import errno
-import functools
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from patchsweep import forks
 from patchsweep.errors import FileError
 from patchsweep.formats import atomic, companions, files
 from patchsweep.formats.ownership import foreign_content
@@ -48,14 +48,14 @@ class Guard:
         self.overwrite, self._writable = overwrite, set[Path]()
         self._given = [*paths_in(reads)]
 
-    @functools.cached_property
+    @forks.cached_property
     def _folders(self) -> dict[_Identity | None, Path]:
         """The folders and Zarrs that are read, with the Zarrs in those folders."""
         given = [path for path in self._given if os.path.isdir(path)]  # noqa: PTH112  # this never raises
         listed = (file for folder in filter(files.is_folder, given) for file in files.files_in(folder, [".zarr"]))
         return {_identity(path): path for path in (*given, *listed)}
 
-    @functools.cached_property
+    @forks.cached_property
     def _read(self) -> dict[_Identity | None, Path]:
         """Everything that is read, and the folders around it, each with a file that it holds."""
         folders = filter(files.is_folder, self._folders.values())

@@ -1,7 +1,6 @@
 """A model: a network with its preprocessing and scales and, if it labels pixels, its classes."""
 
 import contextlib
-import functools
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, Self, Unpack
 import numpy as np
 import torch
 
-from patchsweep import devices
+from patchsweep import devices, forks
 from patchsweep.errors import ArgumentError, Error
 from patchsweep.formats import atomic, files, lazy
 from patchsweep.formats.classes import Classes
@@ -29,6 +28,7 @@ from patchsweep.graph.table import Graph
 from patchsweep.learn import inputs, model_file
 from patchsweep.learn.inputs import Allowed, Prepared
 from patchsweep.learn.labeller import Labeller
+from patchsweep.memory import remembered
 from patchsweep.preprocess import Preprocess
 from patchsweep.sweep.blocks import Progress
 from patchsweep.sweep.plan import Plan
@@ -74,7 +74,7 @@ class Model:
     def sweeper(self, graphs: Any, patch: Shape, **options: Any) -> Sweeper:
         return Sweeper(graphs, patch, device=self.device, precision=self.precision, method=self.method, **options)
 
-    @functools.cached_property
+    @forks.cached_property
     def patch(self) -> Shape:
         """The pixels that one answer depends on."""
         if not (graph := self.graphs[0]).unit:
@@ -87,7 +87,7 @@ class Model:
         """A crop that starts at a multiple of this gives the whole image's answers, where it holds their patches."""
         return self.graphs[0].unit or tuple(np.lcm.reduce(self.scales).tolist())
 
-    @functools.cached_property
+    @forks.cached_property
     def unshared(self) -> str:
         """The layer that makes the network run patch by patch, and why; empty if patches share their work."""
         return next(filter(None, (why_unshareable(graph) for graph in self.graphs if not graph.unit)), "")
@@ -96,7 +96,7 @@ class Model:
         """The model for images with so many spatial axes."""
         return self._on_slices if (len(self.patch), rank) == (2, 3) else self
 
-    @functools.cached_property
+    @forks.cached_property
     def _on_slices(self) -> "Model":
         graphs, scales = tuple(map(on_slices, self.graphs)), tuple((1, *scale) for scale in self.scales)
         return replace(self, graphs=graphs, scales=scales, head=self.head and on_slices(self.head))
@@ -139,10 +139,11 @@ class Model:
         """
         own = self.prepared(image, **allowed)
         pixels, turn = own.pixels, own.turn
-        if not (sweeper := self._feature_sweepers.get(key := (layer, pixels.ndim - 1))):
-            self._feature_sweepers.clear()
-            sweeper = self._feature_sweepers[key] = self.for_rank(pixels.ndim - 1).feature_sweeper(layer)
-        holes = lazy.mapped(missing, pixels.ndim - 1, pixels)[...] if pixels.dtype.kind == "f" else None
+        rank = pixels.ndim - 1
+        sweeper = remembered(
+            self._feature_sweepers, 1, (layer, rank), lambda: self.for_rank(rank).feature_sweeper(layer)
+        )
+        holes = lazy.mapped(missing, rank, pixels)[...] if pixels.dtype.kind == "f" else None
         if where is None:
             features = sweeper(pixels)
             if holes is not None:
@@ -198,18 +199,18 @@ class Model:
         image = as_image(source, "the image", len(self.patch), inputs.with_trained_axes(self, source, EVERYTHING))
         return inputs.prepared(self, inputs.as_trained(self, image), **allowed)
 
-    @functools.cached_property
+    @forks.cached_property
     def _labeller(self) -> Labeller:
         return Labeller(self)
 
-    @functools.cached_property
+    @forks.cached_property
     def _feature_sweepers(self) -> dict[tuple[str | None, int], Sweeper]:
         return {}
 
     def parts(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in model_file.PARTS}
 
-    @functools.cached_property
+    @forks.cached_property
     def checksum(self) -> str:
         """Of everything that predictions depend on."""
         return model_file.checksum(*model_file.describe(self.parts()))

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from patchsweep.errors import ArgumentError, LayerError
+from patchsweep.errors import ArgumentError, LayerError, notify
 from patchsweep.geometry import Shape, patch_shape, per_axis, show_shape
 from patchsweep.graph import storage
-from patchsweep.graph.capture import capture, first_convolution
+from patchsweep.graph.capture import capture, capture_call, first_convolution
 from patchsweep.graph.dense import run_dense
 from patchsweep.graph.sources import frozen, snapshot, trainable
 from patchsweep.graph.table import Graph
@@ -85,15 +85,27 @@ def resolve_network(net: Any, patch: Any, channels: int, outputs: int) -> tuple[
     return frozen(net), patch_shape(patch, len(first.kernel_size) if first else 2)
 
 
-def capture_for_model(net: nn.Module, channels: int, patch: Shape) -> tuple[Graph, Graph]:
-    """A network's graph, and the same with copies of its tensors. One that a model file can't hold is refused."""
-    graph = capture(net, channels, patch, "stored in a model")
+def capture_for_model(net: nn.Module, channels: int, patch: Shape, gradients: bool = False) -> tuple[Graph, Graph]:
+    """A network's graph, and the same with copies of its tensors. One that a model file can't hold is refused.
+
+    A graph to train needs the network's `gradients` too.
+    """
+    graph = capture(net, channels, patch, "trained" if gradients else "stored in a model", gradients=gradients)
     stored = snapshot(graph, net)
     try:
         storage.check(stored)
     except ValueError as error:
         raise LayerError(str(error)) from None
     return graph, stored
+
+
+def _has_training_code(net: nn.Module, graph: Graph) -> bool:
+    """Whether `net` has other layers in train mode than in its graph, which is from eval mode."""
+    try:
+        in_training, _ = capture_call(frozen(net).train(), graph.channels, graph.patch, True, gradients=True)
+    except LayerError:
+        return True
+    return [node.op for node in in_training.nodes] != [node.op for node in graph.nodes]
 
 
 class Head(nn.Module):
@@ -151,13 +163,15 @@ class PixelNetwork(nn.Module):
                     f"patch={patch!r} needs a net of your own; the built-in one has {show_shape(net.patch)}"
                 )
         self.net, size = resolve_network(net, patch, channels, wanted)
-        graph, self.initial = capture_for_model(self.net, channels, size)
+        graph, self.initial = capture_for_model(self.net, channels, size, gradients=True)
         outputs = classes if scales == 1 else graph.features
         if graph.features != outputs or graph.nodes[-1].options.get("function") == "softmax":
             self.net = _Classifier(self.net, graph, outputs)
-            graph, self.initial = capture_for_model(self.net, channels, size)
+            graph, self.initial = capture_for_model(self.net, channels, size, gradients=True)
         if not any(p.requires_grad for p in self.net.parameters()) or all(node.op != "conv" for node in graph.nodes):
             raise LayerError("net has no convolution or dense layer to train")
+        if not isinstance(net, BuiltIn) and _has_training_code(self.net, graph):
+            notify("net has code for train mode alone, which is left out; batch norm and dropout do follow the mode")
         self._graph, joined = graph, outputs * scales
         self.head = (
             Head(joined, len(size), nn.Linear(joined, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, classes))

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from patchsweep import forks
 from patchsweep.errors import ArgumentError, FileError
 from patchsweep.formats import files
 from patchsweep.formats.records import finding, parsers, prepared
@@ -166,7 +167,7 @@ class Records:
             raise ArgumentError("a subset needs a slice, a mask or a list of numbers, with at least one record")
         return replace(self, chosen=chosen)
 
-    @functools.cached_property
+    @forks.cached_property
     def starts(self) -> np.ndarray:
         """Each segment's first stored number, and then the total."""
         return np.cumsum([0, *(segment.count for segment in self.segments)])

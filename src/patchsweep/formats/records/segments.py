@@ -1,6 +1,5 @@
 """A run of records that lie evenly spaced, in a file or in memory."""
 
-import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from patchsweep import forks
 from patchsweep.errors import FileError
 from patchsweep.formats.files import reading
 from patchsweep.geometry import Shape
@@ -65,7 +65,7 @@ class Segment:
                 raise FileError(f"{self.source}: has become shorter since it was opened")
             return np.asarray(np.memmap(self.source, np.uint8, "r", first, (stop - start, self.layout.pitch)))
 
-    @functools.cached_property
+    @forks.cached_property
     def rows(self) -> np.ndarray:
         return self.window(0, self.count)
 
