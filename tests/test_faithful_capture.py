@@ -327,3 +327,16 @@ def test_a_sweeper_leaves_a_network_that_changes_itself_alone():
     before = copy.deepcopy(net.state_dict())
     ps.Sweeper(net, PATCH)(noise(3, 6, 7))
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+
+
+def test_the_librarys_own_pool_shares_its_work_with_gradients_on():
+    class Pooled(nn.Sequential):
+        """Code of its own, so that each call captures it."""
+
+    first, last = nn.Conv3d(1, 2, 2), nn.Conv3d(2, 2, 1)
+    volume = torch.rand(1, 1, 5, 4, 6, generator=torch.Generator().manual_seed(0))
+    ours, theirs = (
+        torch.autograd.grad(ps.densify(Pooled(first, pool(2), last), 3)(volume).square().sum(), first.weight)
+        for pool in (ps.MaxPool3d, nn.MaxPool3d)
+    )
+    torch.testing.assert_close(ours, theirs)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -65,6 +66,7 @@ class Tracer(TorchFunctionMode):
         members = itertools.chain(net.named_parameters(), net.named_buffers()) if follows_members else ()
         self.sources = WeakIdKeyDictionary({tensor: Member(path) for path, tensor in members})
         self.running: list[tuple[str, nn.Module]] = [("", net)]
+        self._derivatives = weakref.WeakSet[object]()  # that recorded operators have in Python, as our pool does
         self._thread = threading.get_ident()  # others may run the same modules meanwhile
         self._constants: list[tuple[Tensor, int]] = []  # with the version that a node read
 
@@ -98,9 +100,10 @@ class Tracer(TorchFunctionMode):
     def value_of(self, tensor: Tensor) -> Traced | LayerError | None:
         """None for a tensor that does not depend on the input."""
         is_traced = tensor in self.contents
-        if (is_traced or self.sources) and isinstance(tensor.grad_fn, BackwardCFunction):
+        backward = tensor.grad_fn if is_traced or self.sources else None
+        if isinstance(backward, BackwardCFunction) and backward not in self._derivatives:
             self._note_gradient(
-                f"reads the result of a backward hook or a custom autograd function ({tensor.grad_fn.name()})"
+                f"reads the result of a backward hook or a custom autograd function ({backward.name()})"
             )
         if not is_traced:
             return None
@@ -162,6 +165,8 @@ class Tracer(TorchFunctionMode):
             if is_cut_off and isinstance(value, Traced):
                 value = RULES["detach"](self.builder, value.shape, value)
             self.contents.put(output, value)
+            if isinstance(output.grad_fn, BackwardCFunction):
+                self._derivatives.add(output.grad_fn)
         return result
 
     def _outcomes(
