@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, cuda
 
-from patchsweep.errors import ArgumentError, Error, Notice
+from patchsweep.errors import ArgumentError, Error, notify
 
 CPU, CARD = torch.device("cpu"), "cuda"
 PRECISIONS = ("float32", "tf32", "bfloat16")
@@ -37,7 +36,7 @@ def pick(device: Any) -> torch.device:
 def tell_of_failure(gpu: object, error: Exception) -> None:
     """Say that the work moves to the CPU, and why."""
     cause = (str(error).splitlines() or [type(error).__name__])[0]
-    warnings.warn(f"the GPU ({gpu}) failed, so this runs on the CPU: {cause}", Notice, stacklevel=3)
+    notify(f"the GPU ({gpu}) failed, so this runs on the CPU: {cause}")
 
 
 def checked_precision(precision: Any) -> str:

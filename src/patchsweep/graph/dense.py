@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from patchsweep.convolution import own_convolutions
-from patchsweep.errors import ArgumentError, LayerError, Notice
+from patchsweep.errors import ArgumentError, LayerError, notify
 from patchsweep.geometry import Region, Shape, minus, per_axis, show_shape
 from patchsweep.graph.capture import capture, capture_call, if_obvious
 from patchsweep.graph.following import fingerprint, is_transformed, outside_transforms
@@ -144,7 +144,7 @@ def _allow_patches(graph: Graph, shape: Shape, reason: str) -> None:
     needed = 4 * patches * sum(node.channels * math.prod(node.size) for node in graph.nodes)
     if needed > DEFAULT_MEMORY:
         raise LayerError(f"{reason}; and {patches:,} separate patches would need about {show_bytes(needed)}")
-    warnings.warn(f"{reason}; so densify runs each patch on its own, which is far slower", Notice, stacklevel=2)
+    notify(f"{reason}; so densify runs each patch on its own, which is far slower")
 
 
 class DenseNetwork(nn.Module):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 from patchsweep import devices
-from patchsweep.errors import ArgumentError, LayerError, Notice
+from patchsweep.errors import ArgumentError, LayerError, notify
 from patchsweep.geometry import Region, Shape, show_shape
 from patchsweep.graph.capture import DoesNotRun, capture, capture_image, input_like
 from patchsweep.graph.dense import rewrite, why_unshareable
@@ -50,7 +49,7 @@ def _note_if_image_to_image(net: nn.Module, channels: int, patch: Shape, feature
             f"the network maps {show_shape(patch)} patches to maps of that size, so each pixel gets {features:,}"
             " values; leave out patch to run an image-to-image network, and bound its memory with tile or memory"
         )
-        warnings.warn(text, Notice, stacklevel=2)
+        notify(text)
 
 
 class PatchNetwork:
