@@ -86,11 +86,11 @@ def model():
             "floor: read and hash",
             lambda path=path: hashlib.sha256(path.read_bytes()),
         )
-        own, content = partial(ps.Model.load(path).save, "saved"), path.read_bytes()
+        model, content = ps.Model.load(path), path.read_bytes()
         yield (
             "Model.save",
             size,
-            own,
+            lambda model=model: (Path("saved").unlink(missing_ok=True), model.save("saved")),
             "floor: hash and write",
             lambda content=content: (hashlib.sha256(content), Path("saved").write_bytes(content)),
         )

@@ -122,7 +122,7 @@ def prepare() -> None:
     inputs.write_files()
     for name, backbone in (("default", None), ("patch", "none")):
         model = ps.train("middle.png", masks="middle-truth/a.png", steps=60, holdout=0, backbone=backbone, device="cpu")
-        model.save(f"{name}.model")
+        model.save(f"{name}.model", overwrite=True)
         ps.export(model, f"{name}.onnx")
     ps.export(model, "features.onnx", features=True)
     for name in ("vgg52", "wide100"):
