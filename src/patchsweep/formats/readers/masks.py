@@ -78,7 +78,7 @@ def with_missing_pixels(
                 raise ValueError(f"it has another size than {path.name}")
     if len({*declared}) == 1 and declared[0] is not None:
         nodata = declared[0]
-    elif valid is None and None not in declared and len(declared) == len(_bands(first)):
+    elif valid is None and declared and None not in declared and len(declared) == len(_bands(first)):
         valid = _where_set(_bands(first), np.array(declared).reshape(-1, 1, 1).astype(first.pixels.dtype))
     facts = {} if nodata is None else {"nodata": exact_nodata(nodata, first.pixels.dtype)}
 
