@@ -156,3 +156,9 @@ class Region:
         starts = (range(*axis) for axis in zip(firsts, self.stop, tile, strict=True))
         for start in itertools.product(*starts):
             yield Region.of(tile, start).intersect(self)
+
+    def after(self, tile: "Region") -> list["Region"]:
+        """Boxes that cover the `tiles` which come after this one."""
+        starts = ((*tile.start[:axis], stop, *self.start[axis + 1 :]) for axis, stop in enumerate(tile.stop))
+        boxes = (Region(start, (*tile.stop[:axis], *self.stop[axis:])) for axis, start in enumerate(starts))
+        return [box for box in boxes if box.size][::-1]

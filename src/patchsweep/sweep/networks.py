@@ -11,12 +11,12 @@ from torch import nn
 from patchsweep import devices
 from patchsweep.errors import ArgumentError, LayerError, notify
 from patchsweep.geometry import Region, Shape, show_shape
-from patchsweep.graph.capture import DoesNotRun, capture, capture_image, input_like
+from patchsweep.graph.capture import DoesNotRun, capture, capture_image, first_convolution, input_like
 from patchsweep.graph.dense import rewrite, why_unshareable
 from patchsweep.graph.edits import fold_repeats, thinned
 from patchsweep.graph.growth import for_image
 from patchsweep.graph.operators import evaluate
-from patchsweep.graph.sources import SharedTensors, freeze, snapshot, tensors_in
+from patchsweep.graph.sources import SharedTensors, copied, freeze, snapshot, tensors_in
 from patchsweep.graph.table import Graph
 from patchsweep.graph.tracer import ReadsValues
 from patchsweep.memory import remembered
@@ -26,6 +26,16 @@ from patchsweep.sweep.planner import Planner, Request
 from patchsweep.sweep.torch_batches import TorchBatches
 
 _MOST_SIZES = 16
+
+
+def own_copy(net: Any) -> nn.Module | Graph:
+    """Later changes to the caller's network must not reach a sweeper."""
+    if isinstance(net, Graph):
+        return net
+    first_convolution(net)  # refuses what is no module
+    if any(map(nn.parameter.is_lazy, net.parameters())):
+        raise LayerError("net has lazy layers with no weights yet; run it once, or load its weights, first")
+    return copied(net)
 
 
 def _suits_the_kernels(layout: Layout) -> bool:

@@ -14,12 +14,11 @@ import torch
 from torch import nn
 
 from patchsweep import devices, forks
-from patchsweep.errors import ArgumentError, Error, LayerError
+from patchsweep.errors import ArgumentError, Error
 from patchsweep.formats import lazy
 from patchsweep.formats.lazy import Array, Lazy
 from patchsweep.geometry import Region, Shape, minus, per_axis, plus, show_shape, shrunk, square_block
 from patchsweep.graph.capture import DoesNotRun, first_convolution, if_obvious
-from patchsweep.graph.sources import copied
 from patchsweep.graph.table import Graph
 from patchsweep.kernels.memory import Results
 from patchsweep.kernels.threads import planned
@@ -30,7 +29,7 @@ from patchsweep.sweep.blocks import Advance, Cut, Progress, choose_block, counte
 from patchsweep.sweep.card.check import GpuFailed, failures_of_the_gpu
 from patchsweep.sweep.card.engine import CardEngine
 from patchsweep.sweep.engine import Engine
-from patchsweep.sweep.networks import ImageNetwork, PatchNetwork
+from patchsweep.sweep.networks import ImageNetwork, PatchNetwork, own_copy
 from patchsweep.sweep.passes import Pass, joined_shape, work_shares
 from patchsweep.sweep.plan import Plan
 from patchsweep.sweep.planner import METHODS, Request
@@ -42,23 +41,6 @@ from patchsweep.sweep.streaming import stream
 Method = TypeVar("Method", bound=Callable[..., Any])
 _MOST_BLOCK_BYTES, _MOST_KNOWN = 1 << 28, 16
 _LEAST_SHARE = 1 << 12  # pixels that are worth a task of their own
-
-
-def _own_copy(net: Any) -> nn.Module | Graph:
-    """Later changes to the caller's network must not reach a sweeper."""
-    if isinstance(net, Graph):
-        return net
-    first_convolution(net)  # refuses what is no module
-    if any(map(nn.parameter.is_lazy, net.parameters())):
-        raise LayerError("net has lazy layers with no weights yet; run it once, or load its weights, first")
-    return copied(net)
-
-
-def _after(tile: Region, region: Region) -> list[Region]:
-    """Boxes that cover the tiles of a region which come after this one, in row-major order."""
-    starts = ((*tile.start[:axis], stop, *region.start[axis + 1 :]) for axis, stop in enumerate(tile.stop))
-    boxes = (Region(start, (*tile.stop[:axis], *region.stop[axis:])) for axis, start in enumerate(starts))
-    return [box for box in boxes if box.size][::-1]
 
 
 def _on_the_cpu_if_need_be(method: Method) -> Method:
@@ -119,7 +101,7 @@ class Sweeper:
                 raise ArgumentError(f"{name}={value!r} must be one of {', '.join(allowed)}")
         self._scales = listed_scales(scales)
         count = count_scales(self._scales)
-        self._nets: list[Any] = [*map(_own_copy, net if isinstance(net, list | tuple) else [net])]
+        self._nets: list[Any] = [*map(own_copy, net if isinstance(net, list | tuple) else [net])]
         if len(self._nets) not in (1, count):
             raise ArgumentError(f"there are {len(self._nets)} networks for {count} scales")
         self._patch, self._stride, self._tile, self._border, self._method = patch, stride, tile, border, method
@@ -368,7 +350,7 @@ class Sweeper:
                 yield last, values
         except GpuFailed as failure:
             self._leave_gpu(failure)
-            for rest in _after(last, region) if last else [region]:
+            for rest in region.after(last) if last else [region]:
                 yield from self._tiles_of(image, rest, cut, reserved)
 
     def at(self, image: Any, where: Any, progress: Progress | None = None) -> np.ndarray:
