@@ -1,5 +1,6 @@
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,9 @@ from hypothesis import HealthCheck, Phase, settings
 
 from patchsweep.cli.main import main
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # benchmarks/gpu.py checks a card
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # benchmarks/gpu.py checks a GPU
+if not hasattr(torch.jit, "interface"):  # MONAI, a reference here, needs this part of TorchScript only to be imported
+    torch.jit.interface = lambda declared: declared
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -57,6 +60,14 @@ def public_data():
     if "PATCHSWEEP_TEST_DATA" not in os.environ:
         pytest.skip("PATCHSWEEP_TEST_DATA does not name a folder of public data")
     return Path(os.environ["PATCHSWEEP_TEST_DATA"])
+
+
+@pytest.fixture
+def torchscript():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
+    with warnings.catch_warnings(action="ignore"):  # that it is deprecated
+        yield torch.jit
 
 
 @pytest.fixture

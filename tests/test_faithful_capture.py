@@ -3,7 +3,6 @@
 import copy
 import functools
 import threading
-import warnings
 
 import numpy as np
 import pytest
@@ -270,9 +269,16 @@ def test_densify_follows_a_later_change_under_transforms(name):
     parameters = {name: value.detach() for name, value in dense.named_parameters()}
     gradients = torch.func.grad(lambda own: torch.func.functional_call(dense, own, images).sum())(parameters)
     torch.testing.assert_close(tuple(gradients.values()), torch.autograd.grad(expected.sum(), [*net.parameters()]))
-    with warnings.catch_warnings(action="ignore"):  # that tracing is deprecated
-        torch.testing.assert_close(torch.jit.trace(dense, images)(images), expected)
     torch.testing.assert_close(torch.export.export(dense, (images,)).module()(images), expected)
+
+
+@pytest.mark.parametrize("name", ["layer", "own attribute"])
+def test_densify_follows_a_later_change_when_it_is_traced(name, torchscript):
+    make, change = LATER_CHANGES[name]
+    net, images = make().double().eval(), torch.randn(1, 3, 7, 8).double()
+    dense = ps.densify(net, PATCH)
+    change(net)
+    torch.testing.assert_close(torchscript.trace(dense, images)(images), each_patch(net, images, PATCH))
 
 
 def test_densify_runs_the_code_of_train_mode():

@@ -212,19 +212,24 @@ def reloaded(module, save, load, **options):
     return load(file, **options)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_saves_and_loads():
     (net, standard), x = networks(), torch.randn(2, 2, 7, 8, 9)
-    programs = torch.export.export(net, (x,)), torch.jit.script(net), torch.jit.trace(net, x)
-    assert not any("patchsweep.max_pool3d" in str(each.graph) for each in programs)
+    program = torch.export.export(net, (x,))
+    assert "patchsweep.max_pool3d" not in str(program.graph)
     for copy in (
         pickle.loads(pickle.dumps(net)),
         reloaded(net, torch.save, torch.load, weights_only=False),
-        reloaded(programs[0], torch.export.save, torch.export.load).module(),
-        *(reloaded(program, torch.jit.save, torch.jit.load) for program in programs[1:]),
+        reloaded(program, torch.export.save, torch.export.load).module(),
         torch.fx.symbolic_trace(net),
     ):
         assert_same(copy(x), standard(x))
+
+
+def test_torchscript_records_the_standard_operator(torchscript):
+    (net, standard), x = networks(), torch.randn(2, 2, 7, 8, 9)
+    for program in (torchscript.script(net), torchscript.trace(net, x)):
+        assert "patchsweep::" not in str(program.inlined_graph)
+        assert_same(reloaded(program, torchscript.save, torchscript.load)(x), standard(x))
 
 
 @pytest.mark.parametrize(

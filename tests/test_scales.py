@@ -210,10 +210,9 @@ def test_an_unshareable_network_is_exact_and_its_layer_is_named(reason):
     assert reason in str(sweeper.plan(image.shape))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_torchscript_runs_in_batches():
+def test_torchscript_runs_in_batches(torchscript):
     (net, patch), image = two_pools(), noise(3, 9, 10)
-    assert_exact(ps.Sweeper(torch.jit.script(net), patch)(image), each_pixel(net, image, patch))
+    assert_exact(ps.Sweeper(torchscript.script(net), patch)(image), each_pixel(net, image, patch))
 
 
 @pytest.mark.parametrize("call", ["scales", "tiles", "at", "batches", "stride"])
