@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from tasks import saved_backbone, scene, small
+from test_faithful_capture import Reversed
 from torch import nn
 
 import patchsweep as ps
@@ -139,16 +140,6 @@ def test_a_budget_that_is_too_small_says_by_how_much(has_backbone, trunk):
     assert Path("model").is_file()
 
 
-class Reversal(torch.autograd.Function):
-    @staticmethod
-    def forward(_, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(_, gradient):
-        return -gradient
-
-
 class TwoLayers(nn.Module):
     def __init__(self, between):
         super().__init__()
@@ -183,7 +174,7 @@ def test_training_stops_where_the_network_stops_gradients(between, is_trained):
 
 def test_a_backward_function_of_its_own_is_not_ignored():
     with pytest.raises(ps.Error, match="backward"):
-        ps.train(IMAGE, SCRIBBLES, net=(TwoLayers(lambda net, x: Reversal.apply(net.first(x))), 3), steps=2)
+        ps.train(IMAGE, SCRIBBLES, net=(TwoLayers(lambda net, x: Reversed.apply(net.first(x))), 3), steps=2)
 
 
 def test_code_for_train_mode_alone_is_named():

@@ -22,32 +22,31 @@ class _Notes:
 
     def start(self) -> None:
         self._told: set[str] = set()
-        self.waiting: list[str] | None = []
+        self._waiting: list[str] = []
+        self._holds = True
 
     def add(self, message: str) -> None:
-        if message in self._told:
-            return
-        self._told.add(message)
-        if self.waiting is None:
-            print(f"note: {_printable(message)}", file=sys.stderr, flush=True)
-        else:
-            self.waiting.append(message)
+        if message not in self._told:
+            self._told.add(message)
+            self._waiting.append(message)
+            if not self._holds:
+                self.release()
+
+    def take(self) -> list[str]:
+        """Those that wait, ready to print. Later ones are printed at once."""
+        waiting, self._waiting, self._holds = self._waiting, [], False
+        return [f"note: {_printable(message)}" for message in waiting]
 
     def release(self) -> None:
-        waiting, self.waiting = self.waiting or [], None
-        for message in waiting:
-            self._told.discard(message)
-            self.add(message)
+        for line in self.take():
+            print(line, file=sys.stderr, flush=True)
 
 
 notes = _Notes()
 
 
 def complain(message: object) -> None:
-    waiting, notes.waiting = notes.waiting or [], None
-    print(
-        f"error: {_printable(message)}" + "".join(f" (note: {_printable(each)})" for each in waiting), file=sys.stderr
-    )
+    print(f"error: {_printable(message)}", *(f"({note})" for note in notes.take()), file=sys.stderr)
 
 
 def _in_words(value: Any) -> str:

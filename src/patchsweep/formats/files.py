@@ -14,6 +14,7 @@ from patchsweep.errors import Error, FileError, notify, some_of
 from patchsweep.formats import companions
 
 PathLike = str | os.PathLike[str]
+Identity = tuple[int, int]  # a file's device and inode
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff")
 OPENSLIDE_SUFFIXES = (".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide")
 SLIDE_SUFFIXES = (".svs", ".qptiff", *OPENSLIDE_SUFFIXES)
@@ -28,6 +29,15 @@ _NO_IMAGE = re.compile(
     r"|\.(txt|md|rst|log|csv|tsv|xlsx?|ods|docx?|json|geojson|xml|ome|ya?ml|toml|ini|py|ipynb|sh|safetensors|checkpoint"
     r"|onnx|pth?|t7|msk|ovr|prj|wld|(tf|tiff?|pg|png|jg|jpe?g|ta|tga)w)"
 )
+
+
+def identity(path: PathLike) -> Identity | None:
+    """The same for a file or folder through any link or letter case, and None if there is none."""
+    try:
+        status = os.stat(path)  # noqa: PTH116  # as a Path, "" would be the current folder
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
 
 
 def is_litter(name: str) -> bool:

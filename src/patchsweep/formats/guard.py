@@ -16,17 +16,8 @@ from patchsweep.errors import FileError
 from patchsweep.formats import atomic, companions, files
 from patchsweep.formats.ownership import foreign_content
 
-_Identity = tuple[int, int]  # a file's device and inode, which are the same through any link or letter case
 _LONGEST_NAME = 255  # bytes, on every common file system
 _LISTED_SUFFIXES = (*files.IMAGE_SUFFIXES, ".geojson")
-
-
-def _identity(path: Path) -> _Identity | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
 
 
 def paths_in(source: Any) -> Iterator[Path]:
@@ -49,14 +40,14 @@ class Guard:
         self._given = [*paths_in(reads)]
 
     @forks.cached_property
-    def _folders(self) -> dict[_Identity | None, Path]:
+    def _folders(self) -> dict[files.Identity | None, Path]:
         """The folders and Zarrs that are read, with the Zarrs in those folders."""
         given = [path for path in self._given if os.path.isdir(path)]  # noqa: PTH112  # this never raises
         listed = (file for folder in filter(files.is_folder, given) for file in files.files_in(folder, [".zarr"]))
-        return {_identity(path): path for path in (*given, *listed)}
+        return {files.identity(path): path for path in (*given, *listed)}
 
     @forks.cached_property
-    def _read(self) -> dict[_Identity | None, Path]:
+    def _read(self) -> dict[files.Identity | None, Path]:
         """Everything that is read, and the folders around it, each with a file that it holds."""
         folders = filter(files.is_folder, self._folders.values())
         inputs = [
@@ -64,20 +55,21 @@ class Guard:
             *(file for each in folders for file in files.files_in(each, [*_LISTED_SUFFIXES, ".json"])),
         ]
         found = {}
-        for path in filter(_identity, inputs):
+        for path in filter(files.identity, inputs):
             for file in (path, *companions.of(path)):
-                found[_identity(file)] = file
+                found[files.identity(file)] = file
         for parent, file in {Path(os.path.realpath(file)).parent: file for file in found.values()}.items():
-            found = {_identity(folder): file for folder in (parent, *parent.parents)} | found
+            for folder in (parent, *parent.parents):
+                found.setdefault(files.identity(folder), file)
         return found
 
-    def _check_apart(self, path: Path, identity: _Identity | None) -> None:
+    def _check_apart(self, path: Path, identity: files.Identity | None) -> None:
         if identity and (read := self._read.get(identity)):
             raise FileError(f"{path}: the output would replace the inputs, such as {read}; choose another place")
         if not self._folders:
             return
         for depth, parent in enumerate(Path(os.path.realpath(path.parent), path.name).parents):
-            if folder := self._folders.get(_identity(parent)):
+            if folder := self._folders.get(files.identity(parent)):
                 is_listed = not depth and files.suffix(path) in _LISTED_SUFFIXES
                 if is_listed or files.is_zarr(folder):
                     raise FileError(f"{path}: the output would mix with the images in {folder}; choose another place")
@@ -95,8 +87,8 @@ class Guard:
 
     def check_folder(self, folder: Path, images: Iterable[Path]) -> None:
         """Raise unless a folder can take results that are named after these images."""
-        identity = _identity(folder)
-        if identity and identity in {*self._folders, *map(_identity, {image.parent for image in images})}:
+        identity = files.identity(folder)
+        if identity and identity in {*self._folders, *map(files.identity, {image.parent for image in images})}:
             raise FileError(f"{folder}: the outputs would replace or mix with the inputs; choose another place")
         if files.is_zarr(folder):
             raise FileError(f"{folder}: is a Zarr, but a folder for several outputs is needed")
@@ -108,7 +100,7 @@ class Guard:
         with atomic.failing_to_write(path):
             if len(os.fsencode(path.name)) > _LONGEST_NAME:
                 raise OSError("its name is too long")
-            self._check_apart(path, identity := _identity(path))
+            self._check_apart(path, identity := files.identity(path))
             self._check_writable(path)
             if identity and path.is_dir():
                 if not is_folder and files.suffix(path) != ".zarr":
@@ -123,15 +115,20 @@ class Guard:
 
     def check(self, path: Path, is_by_product: bool = False, is_folder: bool = False) -> None:
         """Raise unless an output may be written here. An earlier run's by-product, such as a preview, gives way."""
-        if self.check_place(path, is_folder) and not (self.overwrite or is_by_product):
+        if self.check_place(path, is_folder):
+            self._check_may_replace(path, is_by_product)
+
+    def _check_may_replace(self, path: Path, is_by_product: bool) -> None:
+        if not (self.overwrite or is_by_product):
             raise FileError(f"{path}: a different output or file is already there; replace it with --overwrite")
 
     def write_bytes(self, path: Path, content: bytes, is_by_product: bool = False) -> None:
         """Write a file, unless it already holds this content."""
-        self.check_place(path)
+        is_taken = self.check_place(path)
         atomic.clear_leftovers(path)
         if path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content:
             return
-        self.check(path, is_by_product)
+        if is_taken:
+            self._check_may_replace(path, is_by_product)
         with atomic.writing(path) as (partial,):
             partial.write_bytes(content)

@@ -205,6 +205,11 @@ class Image:
         return lazy.mapped(measured, self.rank, self.pixels, *[] if self.valid is None else [self.valid])
 
 
+def lies_far(value: float, low: float, high: float) -> bool:
+    """Whether a value is further from some others than they are from one another, as a marker of missing data is."""
+    return max(low - value, value - high) > high - low
+
+
 def _stand_ins(pixels: Array, nodata: float | None) -> np.ndarray:
     """For each channel, the value to use where it alone has the nodata value.
 
@@ -215,7 +220,7 @@ def _stand_ins(pixels: Array, nodata: float | None) -> np.ndarray:
     for channel, values in enumerate(lazy.sample(pixels)):
         if len(known := values[np.isfinite(values) & (values != nodata)]):
             low, median, high = np.percentile(known.astype(float), (0, 50, 100))
-            found[channel] = found[channel] if 2 * low - high <= found[channel] <= 2 * high - low else median
+            found[channel] = median if lies_far(found[channel], low, high) else found[channel]
     return found.reshape(-1, *[1] * (pixels.ndim - 1))
 
 

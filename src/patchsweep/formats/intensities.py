@@ -10,7 +10,7 @@ import numpy as np
 
 from patchsweep.errors import FileError
 from patchsweep.formats import lazy
-from patchsweep.formats.images import Image
+from patchsweep.formats.images import Image, lies_far
 from patchsweep.formats.lazy import Array
 
 _SAMPLED_VALUES = 1 << 15
@@ -106,7 +106,7 @@ def check_fill(image: Image) -> None:
     others = others[~np.isin(others, fills)]
     for fill in fills if len(others) else ():
         low, high = others[0], others[-1]
-        if max(low - fill, fill - high) > high - low:
+        if lies_far(fill, low, high):
             raise FileError(
                 f"{image.name}: has the value {fill:.9g} among others from {low:.4g} to {high:.4g}; if it marks"
                 f" missing pixels, add --nodata {fill:.9g}, and otherwise --nodata none"

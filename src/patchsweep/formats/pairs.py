@@ -185,11 +185,8 @@ def _shape_values(
         return class_values(annotations, {name: value for value, name in numbered}, adds=False)
     known = {name: value for image in predictions for value, name in image.class_names.items()}
     known |= dict(zip(earlier.names, earlier.values, strict=True)) if earlier and not earlier.is_colour else {}
-    is_named = any(
-        plain(str(label)) in {*map(plain, known)} and isinstance(label, str)
-        for each in annotations
-        for label in each.labels()
-    )
+    drawn = {plain(label) for each in annotations for label in each.labels() if isinstance(label, str)}
+    is_named = not drawn.isdisjoint(map(plain, known))
     values = class_values(annotations, known if is_named else {}, adds=True)
     for image in predictions if not is_named and any(isinstance(label, str) for label in values) else ():
         if max(part.max() for part in lazy.parts(image.pixels, image.rank)) != len(values):

@@ -26,16 +26,16 @@ def planned() -> int:
     return _parents_threads or torch.get_num_threads()
 
 
-def keep_to_one() -> None:
+def _keep_to_one() -> None:
     """Run PyTorch on one thread. In a forked process, OpenMP would wait for ever for the threads that are gone."""
     global _parents_threads
     _parents_threads = planned()
     torch.set_num_threads(1)
 
 
-forks.at_fork(after_in_child=keep_to_one)
+forks.at_fork(after_in_child=_keep_to_one)
 if os.getpid() != origin.PROCESS:  # the fork came between importing the package and its first use
-    keep_to_one()
+    _keep_to_one()
 
 
 class Team:

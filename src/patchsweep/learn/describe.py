@@ -17,22 +17,8 @@ from patchsweep.formats.readers.choice import Choice
 from patchsweep.geometry import show_shape
 
 _MOST_CLASSES_SHOWN, _MOST_COUNTED = 32, 1 << 31
-_DATA_SETS = (
-    "",
-    ".bin",
-    ".gz",
-    ".idx",
-    ".json",
-    ".npy",
-    ".npz",
-    ".t7",
-    ".txt",
-    ".xml",
-    ".yaml",
-    ".yml",
-    ".tar",
-    ".tgz",
-)
+_DATA_SETS = {"", ".bin", ".gz", ".idx", ".json", ".npy", ".npz", ".t7", ".txt", ".xml", ".yaml", ".yml"}
+_DATA_SETS |= {".tar", ".tgz"}
 
 
 def _as_labels(image: Image, sample: np.ndarray) -> dict[str, Any]:

@@ -132,6 +132,14 @@ def _is_image(target: Path) -> bool:
     return files.suffix(target) in _IMAGE_ENDINGS and not target.is_dir()
 
 
+def _note_of(target: Path) -> dict[str, Any]:
+    """What the features at this place record of their making. An image of another kind may have any text for a note."""
+    if not _is_image(target):
+        return feature_store.read_note(target) or {}
+    text = writers.read_note(target) or ""
+    return json.loads(text) if text.startswith("{") else {}
+
+
 def _preview_of(target: Path) -> Path:
     name = files.stem(target) if _is_image(target) else target.name.removesuffix(".zarr")
     return target.parent / "previews" / f"{name}.features.png"
@@ -241,8 +249,7 @@ class _Job:
 
     def _missing(self, target: Path, note: dict[str, Any]) -> list[Path]:
         """Which of the preview and the output are to be written. It raises if they may not be."""
-        said = writers.read_note(target) if _is_image(target) else json.dumps(feature_store.read_note(target))
-        stored, preview = json.loads(said) if said and said.startswith("{") else {}, _preview_of(target)
+        stored, preview = _note_of(target), _preview_of(target)
         is_there = not self.guard.overwrite and all(stored.get(name) == value for name, value in note.items())
         if is_there and preview.exists():
             return []

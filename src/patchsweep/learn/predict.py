@@ -54,6 +54,9 @@ def _masks(images: Path, where: Path | None, sources: list[Path]) -> dict[Path, 
     return {image: mask for image, mask in files.pair(images, where, "image") if mask}
 
 
+_EXTRA_IMAGES = {"probabilities": probability_image, "uncertainty": uncertainty_image}
+
+
 @dataclass
 class _Opened:
     note: str
@@ -93,11 +96,10 @@ class _Job:
 
     def _missing(self, outputs: Outputs, note: str) -> list[Path]:
         paths = [path for path in outputs.paths(self.extras) if self.guard.overwrite or writers.read_note(path) != note]
+        pictures = outputs.previews(self.extras).values()
         for path in reversed(paths):
-            is_preview = path in outputs.previews(self.extras).values()
-            self.guard.check(
-                path, is_by_product=is_preview and writers.read_note(path) is not None
-            )  # its labels are gone
+            is_orphan = path in pictures and writers.read_note(path) is not None  # its labels are gone
+            self.guard.check(path, is_by_product=is_orphan)
         return paths
 
     def _label(
@@ -207,7 +209,7 @@ class _Job:
         for what, own in outputs.previews(self.extras).items():
             if path == own:
                 return [self._preview(what, first, results[0])]
-        makers = {outputs.extra("probabilities"): probability_image, outputs.extra("uncertainty"): uncertainty_image}
+        makers = {outputs.extra(what): _EXTRA_IMAGES[what] for what in self.extras}
         if path not in makers and first.slice_files and first.slice_files[0] in outputs.labels:
             z, whole = [*outputs.labels.values()].index(path), results[0]
             plane = Results({"labels": arranged(whole.arrays["labels"], (1, 2), {0: z})}, whole.stride[1:], (0, 0))

@@ -37,7 +37,6 @@ def results(
     """Of those that were done. Large images are left out, and so is the rest if a process is killed."""
 
     def attempt(group: Sequence[Path]) -> list[tuple[Path, Any]]:
-        threads.keep_to_one()
         done = []
         foresee(group)
         for source in group:

@@ -55,11 +55,10 @@ def _note_if_image_to_image(net: nn.Module, channels: int, patch: Shape, feature
     if math.prod(patch) == 1 or features % math.prod(patch) or next(net.parameters(), None) is None:
         return
     if tensors_in(net(input_like(net).new_zeros(1 + may_batch, channels, *patch)))[0].shape[2:] == patch:
-        text = (
+        notify(
             f"the network maps {show_shape(patch)} patches to maps of that size, so each pixel gets {features:,}"
             " values; leave out patch to run an image-to-image network, and bound its memory with tile or memory"
         )
-        notify(text)
 
 
 class PatchNetwork:

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from numpy.lib.array_utils import byte_bounds
 
+from patchsweep.formats import files
+
 _MAPS = Path("/proc/self/maps")  # where Linux lists the files behind a process's memory
 _NOT_FOLLOWED = (type, types.ModuleType, types.FrameType, types.CodeType)  # they lead to the whole program
 
@@ -28,13 +30,9 @@ class _Extent(NamedTuple):
         return self.place == other.place and self.start < other.stop and other.start < self.stop
 
 
-def _file(path: Any) -> Hashable:
+def _file(path: files.PathLike) -> Hashable:
     """The same for every name of a file or folder."""
-    try:
-        status = Path(path).stat()
-    except (OSError, ValueError, TypeError):
-        return str(path)
-    return status.st_dev, status.st_ino
+    return files.identity(path) or str(path)
 
 
 def _mapped_files(array: np.ndarray, start: int, stop: int) -> Iterator[_Extent]:
@@ -94,7 +92,7 @@ def _extents_within(root: Any) -> Iterator[_Extent]:
         if (own := _extents(value)) is not None:
             yield from own
         elif isinstance(value, str | os.PathLike):
-            yield from [_Extent(_file(value))] if os.path.exists(value) else []  # noqa: PTH110
+            yield from [_Extent(place)] if (place := files.identity(value)) else []
         elif not isinstance(value, _NOT_FOLLOWED):
             held = {id(each): each for each in _held_by(value) if id(each) not in seen}
             seen |= held

@@ -68,7 +68,8 @@ class Stored:
         order = [places.get("C"), *(places[axis] for axis in "ZYX" if axis in places)]
         pixels = lazy.arranged(self.pixels, order, {places["T"]: time} if "T" in places else {})
         valid = None if self.valid is None or "Z" in places else lazy.arranged(self.valid, (None, 0, 1))
-        read_as = "".join(letter for letter, axis in places.items() if axis in self.long_axes())
+        long = self.long_axes()
+        read_as = "".join(letter for letter, axis in places.items() if axis in long)
         facts |= self.facts | {"time": time, "may_be_channels": is_guess and self.letters == "QYX"}
         if len(facts.get("channel_names", ())) != len(pixels):
             facts["channel_names"] = ()

@@ -14,8 +14,8 @@ from patchsweep.formats.guard import Guard
 from patchsweep.formats.images import Image
 from patchsweep.formats.writers.series import Series, as_stored
 
-_TIFFS = companions.TIFF_SUFFIXES
-_MODULES = dict.fromkeys(_TIFFS, "tiffs") | {".png": "pngs", ".tga": "tgas", ".zarr": "zarrs", ".npy": "npys"}
+_MODULES = dict.fromkeys(companions.TIFF_SUFFIXES, "tiffs")
+_MODULES |= {".png": "pngs", ".tga": "tgas", ".zarr": "zarrs", ".npy": "npys"}
 _MODULES |= dict.fromkeys((".nii", ".nii.gz"), "niftis")
 _PNG_TYPES = (np.uint8, np.uint16)
 
@@ -52,7 +52,7 @@ def check_format(path: Path, dtype: np.dtype, is_volume: bool = False, images: S
     )
     if suffix == ".png" and unfit:
         raise FileError(f"{path}: PNG can't hold {unfit}; name a .tif file")
-    if series > 1 and suffix not in (*_TIFFS, ".zarr"):
+    if series > 1 and suffix not in (*companions.TIFF_SUFFIXES, ".zarr"):
         raise FileError(
             f"{path}: can't hold {series} series; name a .ome.tif or .ome.zarr, or choose one with --series"
         )
