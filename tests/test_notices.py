@@ -154,3 +154,11 @@ def test_a_sound_file_of_another_format_is_not_called_damaged(command, name, run
     said = run(command.format(name), 1)
     assert "damaged" not in said
     assert said.startswith(f"error: {name}: is ") and "save it as TIFF" in said
+
+
+@pytest.mark.parametrize("link", ["in/a.png", "in/cells/a.png"])
+def test_linked_images_that_are_used_are_not_called_passed_over(link, run):
+    save("elsewhere/a.png")
+    Path(link).parent.mkdir(parents=True)
+    Path(link).symlink_to(Path("elsewhere/a.png").absolute())
+    assert "passed over" not in run("pretrain in --steps 1 --patch 8 -o out")

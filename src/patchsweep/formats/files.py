@@ -184,11 +184,12 @@ def _passed_over(folder: Path, used: Collection[Path]) -> list[str]:
 
 
 def tell_passed_over(source: Any, used: Collection[Path], *other_arguments: Any) -> None:
-    """Name what a folder holds beside the files that are `used`, and beside the call's other paths."""
+    """Name what a folder holds beside the files that are `used`, at any depth, and beside the call's other paths."""
     if not isinstance(source, str | os.PathLike) or not is_folder(folder := Path(source)):
         return
     given = [Path(os.path.realpath(each)) for each in other_arguments if isinstance(each, str | os.PathLike)]
-    inside = [each for path in given for each in (path, *path.parents) if each.parent == folder.resolve()]
+    places, own = [*given, *{path.parent for path in used} - {folder}], (folder, folder.resolve())
+    inside = [each for path in places for each in (path, *path.parents) if each.parent in own]
     for words in _passed_over(folder, [*(path for path in used if path.parent == folder), *inside]):
         notify(f"{folder}: passed over {words}")
 

@@ -122,7 +122,7 @@ def split_records(
         if not sources:
             raise ArgumentError("there are no images to pretrain on")
         if not stack:
-            files.tell_passed_over(source, [], *sources)
+            files.tell_passed_over(source, sources)
         first = as_images(sources[0], "image 0", choice=choice)[0]
         if len(first.pixels) > MOST_CHANNELS:
             raise FileError(f"{first.name}: has {len(first.pixels):,} channels; grey records are (N, 1, y, x)")
